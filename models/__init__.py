@@ -1,0 +1,1 @@
+"""Networks: the table of architectures, their weights, heads, detectors and export."""

@@ -1,0 +1,52 @@
+"""A network as layer groups in running order, so that any prefix can be frozen and cached."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class Network(nn.Module):
+    """Takes images in 0-1 and normalises them itself. The last group is the head.
+
+    One tensor passes from each group to the next, with the batch as its first axis.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, groups: dict[str, nn.Module], mean: Sequence[float], std: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.groups = nn.ModuleDict(groups)
+        self.frozen: set[str] = set()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    def forward(
+        self, x: Tensor, *context: Tensor, start: int = 0, stop: int | None = None
+    ) -> Tensor:
+        """Run groups `start` to `stop`. `context`, such as a detector's boxes, goes to the head."""
+        if start == 0:
+            x = (x - self.mean) / self.std
+        if x.ndim == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
+        groups = list(self.groups.values())
+        for group in groups[start:stop]:
+            x = group(x, *context) if group is groups[-1] else group(x)
+        return x
+
+    def freeze(self, rates: Sequence[float]) -> None:
+        """Freeze the groups whose rate is 0, and unfreeze the others."""
+        self.frozen = {name for name, rate in zip(self.groups, rates, strict=True) if rate == 0}
+        for name, group in self.groups.items():
+            group.requires_grad_(name not in self.frozen)
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen groups stay in eval mode, so that their BatchNorm statistics do not move."""
+        super().train(mode)
+        for name in self.frozen:
+            self.groups[name].eval()
+        return self

@@ -1,0 +1,1 @@
+"""Shared parts, one subject a file."""
