@@ -1,0 +1,181 @@
+"""Exact and near duplicates among the stored images, without comparing all pairs.
+
+One pass hashes each image and keeps a 12x12 thumbnail of its brightness. Random projection trees
+sort the thumbnails into small buckets, where each row finds the earlier row nearest to it. Those
+few candidates are read again and confirmed on colour, fine detail and their worst patch, all
+relative to the images' own contrast, so that the range of the values does not matter.
+
+It finds copies that were recompressed (to about JPEG quality 40), resized (0.5x to 2x) or both.
+It does not find crops, flips, rotations or changes of colour, nor a copy that lost most of its
+detail (a nearly uniform or a tiny image, compressed hard): nothing tells that from a look-alike.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+THUMBNAIL_SIDE, DETAIL_SIDE = 12, 48
+TREES, BUCKET_ROWS, CANDIDATES_PER_ROW = 8, 192, 3
+CHUNK_VALUES = 2**21
+
+
+class Pair(NamedTuple):
+    first: int
+    second: int  # always above `first`
+    exact: bool  # the stored pixels are equal
+    difference: float  # of fine detail: 0 when equal, about 1.4 for unrelated images
+
+
+def find_duplicates(pixels: Any) -> list[Pair]:
+    """Sorted pairs of duplicate rows in `pixels`, [N, H, W, C], which is read in chunks.
+
+    A cluster of n copies gives n - 1 pairs, which `link_rows` joins: equal images form a star
+    around the first of them, and a near copy is paired with an earlier one that it is close to.
+    """
+    count, height, width, _ = pixels.shape
+    cells = min(height, THUMBNAIL_SIDE) * min(width, THUMBNAIL_SIDE)
+    thumbnails = np.empty((count, cells), np.float32)
+    spans = np.empty(count, np.float32)  # each thumbnail's range, over all its bands
+    first_with_digest: dict[bytes, int] = {}
+    pairs = []
+    for rows in _chunks(np.arange(count), pixels):
+        images = np.ascontiguousarray(pixels[rows])
+        small = _shrink(images, THUMBNAIL_SIDE)
+        thumbnails[rows] = _brightness(small).reshape(-1, cells)
+        spans[rows] = np.ptp(small, axis=(1, 2, 3))
+        for row, image in zip(rows.tolist(), images, strict=True):
+            first = first_with_digest.setdefault(hashlib.sha256(image).digest(), row)
+            if first != row:
+                pairs.append(Pair(first, row, True, 0.0))
+
+    parents = list(range(count))
+    distinct = set(first_with_digest.values())
+    while len(distinct) > 1:
+        joined = []
+        for chunk in _chunks(_candidates(thumbnails, spans, np.array(sorted(distinct))), pixels):
+            apart = chunk[[_root(parents, a) != _root(parents, b) for a, b in chunk.tolist()]]
+            for pair in _confirm(pixels, apart) if len(apart) else []:
+                if _join(parents, pair.first, pair.second):
+                    joined.append(pair)
+        pairs += joined
+        # A cluster that overflows a bucket can come out in pieces, so search their heads again.
+        distinct = {_root(parents, pair.first) for pair in joined}
+    return sorted(pairs)
+
+
+def link_rows(count: int, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
+    """A component number for each of `count` rows, from 0 in order of first appearance."""
+    parents = list(range(count))
+    for pair in pairs:
+        _join(parents, pair[0], pair[1])
+    return np.unique([_root(parents, row) for row in range(count)], return_inverse=True)[1]
+
+
+def _root(parents: list[int], row: int) -> int:
+    while parents[row] != row:
+        parents[row] = parents[parents[row]]
+        row = parents[row]
+    return row
+
+
+def _join(parents: list[int], first: int, second: int) -> bool:
+    """Merge the components of two rows, and say whether they were apart."""
+    low, high = sorted((_root(parents, first), _root(parents, second)))
+    parents[high] = low
+    return low != high
+
+
+def _candidates(points: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """[M, 2] of (earlier row, row): every row's best candidate, then its second best, and so on."""
+    rng = np.random.default_rng(0)
+    found = []
+    for bucket in (bucket for _ in range(TREES) for bucket in _buckets(points, rows, rng)):
+        centred = points[bucket].astype(np.float64) - points[bucket[0]]
+        distances = (centred**2).sum(1) - 2 * centred @ centred.T  # less a constant for each row
+        distances[~np.tri(len(bucket), k=-1, dtype=bool)] = np.inf
+        nearest = distances[1:].argmin(1)
+        gaps, first, second = centred[1:] - centred[nearest], bucket[nearest], bucket[1:]
+        typical = np.sqrt((gaps**2).mean(1))
+        close = np.abs(gaps).max(1) < 0.07 * spans[second]
+        close[close] = typical[close] < 0.5 * points[second[close]].std(1, dtype=np.float64)
+        found.append(np.stack([second, typical, first], axis=1)[close])
+    ranked = np.concatenate(found)
+    ranked = ranked[np.unique(ranked[:, 0] * len(points) + ranked[:, 2], return_index=True)[1]]
+    pairs = ranked[np.lexsort((ranked[:, 1], ranked[:, 0]))][:, [2, 0]].astype(np.int64)
+    ranks = np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1])
+    return np.concatenate([pairs[ranks == rank] for rank in range(CANDIDATES_PER_ROW)])
+
+
+def _buckets(points: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """Halve at the median of a random projection, so that no crowd can swell a bucket."""
+    if len(rows) <= BUCKET_ROWS:
+        return [np.sort(rows)]
+    heights = points[rows] @ rng.standard_normal(points.shape[1], np.float32)
+    halves = np.array_split(rows[heights.argsort(kind="stable")], 2)
+    return [bucket for half in halves for bucket in _buckets(points, half, rng)]
+
+
+def _confirm(pixels: Any, candidates: np.ndarray) -> list[Pair]:
+    """The candidates [M, 2] whose two images show one picture."""
+    # Half the stored size at most, because a copy at 0.5x holds nothing finer.
+    side = min(max(min(pixels.shape[1:3]) // 2, THUMBNAIL_SIDE), DETAIL_SIDE)
+    both = np.stack([_shrink(pixels[rows], side) for rows in candidates.T])  # [2, M, C, h, w]
+    small = _smooth(both, side=THUMBNAIL_SIDE)
+    span = np.ptp(small, axis=(2, 3, 4), keepdims=True).max(0) + 1e-30
+    brightness = _brightness(both / span)
+    detail = brightness - _smooth(brightness, reach=3)
+    error, energy = (detail[0] - detail[1]) ** 2, (detail**2).mean(0)
+    # The constants make images with no detail count as different, and forgive noise on flat parts.
+    mean = np.sqrt((error.mean((1, 2)) + 1e-8) / (energy.mean((1, 2)) + 1e-8))
+    worst = np.sqrt((_smooth(error, reach=2) / (_smooth(energy, reach=3) + 1e-3)).max((1, 2)))
+    # Compression harms the whole image alike, while a different object spoils one patch.
+    same = (mean < 0.65) & (worst < np.minimum(0.25 + 2 * mean, 1.1))
+    same &= np.abs(small[0] - small[1]).max((1, 2, 3)) < 0.17 * span.ravel()  # another tint
+    same &= _no_cell_stands_out(small) & _no_cell_stands_out(_brightness(small))
+    confirmed = zip(candidates[same].tolist(), mean[same].tolist(), strict=True)
+    return [Pair(first, second, False, difference) for (first, second), difference in confirmed]
+
+
+def _no_cell_stands_out(thumbnails: np.ndarray) -> np.ndarray:
+    """For pairs [2, M, ...]: no cell differs by more than the noise plus a share of the range."""
+    cells = thumbnails.reshape(*thumbnails.shape[:2], -1)
+    gaps, span = np.abs(cells[0] - cells[1]), np.ptp(cells, axis=2).max(0)
+    return gaps.max(1) < 6 * np.median(gaps, axis=1) + 0.07 * span
+
+
+def _chunks(rows: np.ndarray, pixels: Any) -> Iterator[np.ndarray]:
+    step = max(1, CHUNK_VALUES // int(np.prod(pixels.shape[1:])))
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _shrink(images: np.ndarray, side: int) -> np.ndarray:
+    """[N, H, W, C] of any type to float32 [N, C, h, w], with at most `side` cells each way."""
+    count, height, width, bands = images.shape
+    values = images.reshape(count, height, -1).astype(np.float32)
+    if images.dtype.kind == "f":
+        values[~(np.abs(values) < 1e30)] = 0  # no-data marks: NaN, infinity, -3.4e38
+    lines = _weights(height, side) @ values
+    planes = np.ascontiguousarray(lines.reshape(count, -1, width, bands).transpose(0, 3, 1, 2))
+    return planes @ _weights(width, side).T
+
+
+def _smooth(planes: np.ndarray, side: int = DETAIL_SIDE, reach: int = 1) -> np.ndarray:
+    height, width = planes.shape[-2:]
+    return _weights(height, side, reach) @ planes @ _weights(width, side, reach).T
+
+
+def _weights(size: int, side: int, reach: int = 1) -> np.ndarray:
+    """A triangle filter [cells, size] that spreads over `reach` cells on either side."""
+    cells = min(size, side)
+    offsets = (np.arange(size) + 0.5) * cells / size - (np.arange(cells)[:, None] + 0.5)
+    weights = np.maximum(reach - np.abs(offsets), 0).astype(np.float32)
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _brightness(planes: np.ndarray) -> np.ndarray:
+    """[..., C, h, w] to [..., h, w]. For RGB this is JPEG's luma, which compression harms least."""
+    bands = planes.shape[-3]
+    weights = np.array([0.299, 0.587, 0.114] if bands == 3 else [1 / bands] * bands, np.float32)
+    return np.einsum("...chw,c->...hw", planes, weights)
