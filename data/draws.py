@@ -1,0 +1,35 @@
+"""Per-image random draws. They are made on the CPU, so that no branch waits for a GPU."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def uniform(low: float, high: float, *shape: int) -> Tensor:
+    return torch.empty(shape).uniform_(low, high)
+
+
+def within(limit: float, *shape: int) -> Tensor:
+    return uniform(-limit, limit, *shape)
+
+
+def chance(probability: float, count: int) -> Tensor:
+    return torch.rand(count) < probability
+
+
+def send(draws: Tensor, images: Tensor) -> Tensor:
+    """`draws` on the device of `images`, without waiting for it."""
+    return (draws.pin_memory() if images.is_cuda else draws).to(images.device, non_blocking=True)
+
+
+def sometimes(images: Tensor, probability: float, *operations: Callable[[Tensor], Tensor]) -> None:
+    """In place: each image, with this probability, goes through one of the operations."""
+    if not probability:
+        return
+    choices = (torch.rand(len(images)) * len(operations) / probability).floor()
+    for choice, operation in enumerate(operations):
+        rows = (choices == choice).nonzero()[:, 0]
+        if len(rows):
+            rows = send(rows, images)
+            images.index_copy_(0, rows, operation(images.index_select(0, rows)))
