@@ -1,0 +1,90 @@
+"""From options to a Network: backbone, weights, bands and head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+import torch
+from torch import nn
+
+from models.archs import find_arch
+from models.heads import HEADS, AverageAndMax
+from models.network import Network
+from models.weights import find_weights, load_weights
+from utils.options import Options, option
+
+
+@dataclass(frozen=True)
+class ModelOptions(Options):
+    arch: str = option(
+        "dinov2_small", "the network: dinov2_*, pnasnet5large, any of torchvision's, and more"
+    )
+    weights: str = option(
+        "default", "default, none, a tag (IMAGENET1K_V1, a1_in1k), hf:REPO or a file"
+    )
+    head: Literal["linear", "mlp", "concat"] = option(
+        "linear", "one layer; an MLP on the 1000 ImageNet outputs; or average and max pooling"
+    )
+    dropout: float = option(0.0, "dropout before the head's last layer", low=0, high=0.99)
+
+
+def chosen_weights(options: ModelOptions) -> str:
+    return find_arch(options.arch).weights if options.weights == "default" else options.weights
+
+
+def has_weights(options: ModelOptions) -> bool:
+    """Whether the model starts pretrained."""
+    return chosen_weights(options) != "none"
+
+
+def build_model(
+    options: ModelOptions,
+    outputs: int,
+    bands: int = 3,
+    statistics: tuple[Sequence[float], Sequence[float]] | None = None,
+) -> Network:
+    """The weights chosen change only tensors' values, so a stored run reopens without them."""
+    arch = find_arch(options.arch)
+    mean: Sequence[float] = arch.mean
+    std: Sequence[float] = arch.std
+    if has_weights(options):
+        weights = find_weights(options.arch, chosen_weights(options))
+        with torch.device("meta"):  # skips the random initialisation
+            backbone = arch.builder()
+        load_weights(backbone, weights.path, options.arch)
+        mean, std = weights.statistics or (mean, std)
+    else:
+        backbone = arch.builder()
+    if bands != 3:
+        adapt_bands(backbone.groups["stem"], bands, has_weights(options))
+
+    pool, features = backbone.pool, backbone.features
+    if options.head == "concat":
+        pool, features = AverageAndMax(), 2 * backbone.channels
+    elif options.head == "mlp" and backbone.classifier is not None:
+        pool, features = backbone.classifier, 1000
+    list(backbone.groups.values())[-1].add_module("pool", pool)
+    head = HEADS[options.head](features, outputs, options.dropout)
+    mean, std = statistics or (for_bands(mean, bands), for_bands(std, bands))
+    return Network(backbone.groups | {"head": head}, mean, std)
+
+
+def for_bands(rgb: Sequence[float], bands: int) -> list[float]:
+    """A statistic for each band: the colours' average wherever a band is not one colour."""
+    return [fmean(rgb)] * bands if bands < 3 else [*rgb] + [fmean(rgb)] * (bands - 3)
+
+
+@torch.no_grad()
+def adapt_bands(stem: nn.Module, bands: int, pretrained: bool) -> None:
+    """Make the first convolution take `bands` channels."""
+    conv = next(layer for layer in stem.modules() if isinstance(layer, nn.Conv2d))
+    rgb = conv.weight  # [outputs, 3, k, k]
+    weight = rgb.new_zeros(rgb.shape[0], bands, *rgb.shape[2:])
+    if not pretrained:
+        weight.normal_(std=rgb.std().item() * (3 / bands) ** 0.5)
+    elif bands > 3:
+        weight[:, :3] = rgb  # further bands start with no effect, and are learned
+    else:  # the bands share the missing colours' filters, so that grey gives the same response
+        weight[:] = rgb[:, :bands] + rgb[:, bands:].sum(1, keepdim=True) / bands
+    conv.weight, conv.in_channels = nn.Parameter(weight), bands

@@ -1,0 +1,47 @@
+"""The heads: each maps pooled features [B, F] to logits."""
+
+import torch
+from torch import Tensor, nn
+
+from models.backbone import chain
+
+
+class AverageAndMax(nn.Module):
+    """A map [B, C, H, W] or tokens [B, 1 + patches, C] -> [B, 2C]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        places = x.flatten(2) if x.ndim == 4 else x[:, 1:].transpose(1, 2)
+        return torch.cat([places.mean(2), places.amax(2)], dim=1)
+
+
+def linear_head(features: int, outputs: int, dropout: float) -> nn.Module:
+    return chain(dropout=nn.Dropout(dropout), out=nn.Linear(features, outputs))
+
+
+def mlp_head(features: int, outputs: int, dropout: float) -> nn.Module:
+    """The ships report's: BatchNorm after each hidden layer, PReLU on the first three."""
+    layers: dict[str, nn.Module] = {}
+    for number, width in enumerate((1024, 512, 256, 128), start=1):
+        layers[f"fc{number}"] = nn.Linear(features, width)
+        layers[f"bn{number}"] = nn.BatchNorm1d(width)
+        if number <= 3:
+            layers[f"prelu{number}"] = nn.PReLU()
+        features = width
+    return chain(**layers, dropout=nn.Dropout(dropout), out=nn.Linear(features, outputs))
+
+
+def concat_head(features: int, outputs: int, dropout: float) -> nn.Module:
+    """The scenes report's, which follows `AverageAndMax`. Its dropout is 0.5 unless given."""
+    dropout = dropout or 0.5
+    return chain(
+        bn1=nn.BatchNorm1d(features),
+        dropout1=nn.Dropout(dropout / 2),
+        fc=nn.Linear(features, 512),
+        relu=nn.ReLU(),
+        bn2=nn.BatchNorm1d(512),
+        dropout2=nn.Dropout(dropout),
+        out=nn.Linear(512, outputs),
+    )
+
+
+HEADS = {"linear": linear_head, "mlp": mlp_head, "concat": concat_head}
