@@ -1,0 +1,80 @@
+"""Box arithmetic. A box is (xmin, ymin, xmax, ymax), as fractions of the image."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Overlap = Callable[[Tensor, Tensor], Tensor]  # [N, 4] and [M, 4] to [N, M]
+
+SMALLEST_SIDE = 1e-6  # stands in for the side of an empty box, so that nothing divides by zero
+LARGEST_LOG_SCALE = math.log(64)  # an untrained regressor must not overflow
+
+
+def area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(dim=-1)
+
+
+def intersection(boxes: Tensor, others: Tensor) -> Tensor:
+    """The area that each pair shares: [..., N, 4] and [..., M, 4] to [..., N, M]."""
+    boxes, others = boxes.unsqueeze(-2), others.unsqueeze(-3)
+    low = torch.maximum(boxes[..., :2], others[..., :2])
+    high = torch.minimum(boxes[..., 2:], others[..., 2:])
+    return (high - low).clamp(min=0).prod(dim=-1)
+
+
+def iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """Intersection over union of each pair, [..., N, M]; 0 for an empty box."""
+    shared = intersection(boxes, others)
+    union = area(boxes).unsqueeze(-1) + area(others).unsqueeze(-2) - shared
+    return shared / union.clamp(min=SMALLEST_SIDE**2)
+
+
+def covered_share(candidates: Tensor, others: Tensor) -> Tensor:
+    """Intersection over the candidate's own area, [..., N, M]: 1 for a box inside another."""
+    own_area = area(candidates).unsqueeze(-1)
+    return intersection(candidates, others) / own_area.clamp(min=SMALLEST_SIDE**2)
+
+
+def encode(boxes: Tensor, targets: Tensor) -> Tensor:
+    """The deltas [..., 4] from boxes to targets: centre shift in box sides, then log scale."""
+    centre, size = _centre_and_size(boxes)
+    target_centre, target_size = _centre_and_size(targets)
+    return torch.cat([(target_centre - centre) / size, (target_size / size).log()], dim=-1)
+
+
+def decode(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """The inverse of `encode`, with the scale bounded and the result clipped to the image."""
+    centre, size = _centre_and_size(boxes)
+    deltas = deltas.to(boxes.dtype)  # half precision is too coarse for corners
+    centre = centre + deltas[..., :2] * size
+    half = size / 2 * deltas[..., 2:].clamp(-LARGEST_LOG_SCALE, LARGEST_LOG_SCALE).exp()
+    return torch.cat([centre - half, centre + half], dim=-1).clamp(0, 1)
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return (low + high) / 2, (high - low).clamp(min=SMALLEST_SIDE)
+
+
+def mirror(boxes: Tensor) -> Tensor:
+    """The boxes [..., 4] of the image flipped left to right."""
+    xmin, ymin, xmax, ymax = boxes.unbind(dim=-1)
+    return torch.stack([1 - xmax, ymin, 1 - xmin, ymax], dim=-1)
+
+
+def suppress(boxes: Tensor, order: Tensor, threshold: float, overlap: Overlap = iou) -> Tensor:
+    """Walks the indices in `order`, and keeps each unless `overlap(box, kept box) > threshold`.
+
+    Returns the kept indices into `boxes` [N, 4], in that order. `order` may leave boxes out.
+    """
+    ordered = boxes[order]
+    # One transfer, since a Python loop over device tensors would wait at every box.
+    drops = (overlap(ordered, ordered) > threshold).T.cpu().numpy()  # [kept, candidate]
+    keep = np.ones(len(order), bool)
+    for place in range(len(order)):
+        if keep[place]:
+            keep[place + 1 :] &= ~drops[place, place + 1 :]
+    return order[torch.from_numpy(keep).to(order.device)]
