@@ -9,6 +9,8 @@ from typing import Any
 from models import torchvision_nets as tv
 from models.backbone import Backbone
 from models.dinov2 import PATCH, dinov2
+from models.inception_resnet import inception_resnet_v2
+from models.nasnet import nasnetalarge, pnasnet5large
 from models.small_cnns import rivers_cnn, tiny_cnn
 from utils.errors import UserError
 
@@ -47,6 +49,9 @@ ARCHS: dict[str, Arch] = {
     "dinov2_small": Arch(partial(dinov2, 384, 12), "hf:facebook/dinov2-small", lr=1.5e-4, **DINOV2),
     "dinov2_base": Arch(partial(dinov2, 768, 12), "hf:facebook/dinov2-base", lr=1e-4, **DINOV2),
     "dinov2_large": Arch(partial(dinov2, 1024, 24), "hf:facebook/dinov2-large", lr=5e-5, **DINOV2),
+    "pnasnet5large": Arch(pnasnet5large, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
+    "nasnetalarge": Arch(nasnetalarge, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
+    "inception_resnet_v2": Arch(inception_resnet_v2, "tf_in1k", 299, min_size=75, **HALF),
     "rivers_cnn": Arch(rivers_cnn, "none", 64, lr=1e-2, scratch_lr=1e-2, min_size=16, **RAW),
     "tiny_cnn": Arch(tiny_cnn, "none", 32, lr=1e-2, scratch_lr=1e-2, min_size=8, **HALF),
     **family(tv.resnet, "resnet18 resnet50", "a1_in1k", lr=2e-3),
