@@ -23,6 +23,18 @@ def send(draws: Tensor, images: Tensor) -> Tensor:
     return (draws.pin_memory() if images.is_cuda else draws).to(images.device, non_blocking=True)
 
 
+def take(images: Tensor, rows: Tensor) -> Tensor:
+    return images.index_select(0, send(rows, images))
+
+
+def put(images: Tensor, rows: Tensor, values: Tensor) -> None:
+    if images.is_cpu:  # where `index_copy_` goes an element at a time
+        for row, value in zip(rows.tolist(), values, strict=True):
+            images[row] = value
+    else:
+        images.index_copy_(0, send(rows, images), values)
+
+
 def sometimes(images: Tensor, probability: float, *operations: Callable[[Tensor], Tensor]) -> None:
     """In place: each image, with this probability, goes through one of the operations."""
     if not probability:
@@ -31,5 +43,4 @@ def sometimes(images: Tensor, probability: float, *operations: Callable[[Tensor]
     for choice, operation in enumerate(operations):
         rows = (choices == choice).nonzero()[:, 0]
         if len(rows):
-            rows = send(rows, images)
-            images.index_copy_(0, rows, operation(images.index_select(0, rows)))
+            put(images, rows, operation(take(images, rows)))

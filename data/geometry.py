@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data.distortions import draw_distortions
-from data.draws import chance, send, uniform, within
+from data.draws import chance, put, send, take, uniform, within
 from data.presets import Augmentation
 from utils.options import Size
 
-CHUNK_BYTES = 3 << 20  # of output for each CPU thread: temporaries then stay in its cache
+CHUNK_BYTES = 2 << 20  # of output for each CPU thread: temporaries then stay in its cache
 
 
 def resample(images: Tensor, size: Size) -> Tensor:
@@ -29,7 +29,7 @@ def resample(images: Tensor, size: Size) -> Tensor:
 def warp(images: Tensor, a: Augmentation, out: Tensor) -> None:
     """Fills `out` with a separately drawn view of each image."""
     count, size = len(images), (out.shape[2], out.shape[3])
-    leaves_image = a.rotate or a.shift or a.distort or a.scale != (1, 1)
+    leaves_image = a.rotate or a.shift or a.distort or set(a.scale) != {1}
     if not (leaves_image or a.flip or a.vflip or a.quarter_turns or a.zoom > 1):
         out.copy_(resample(images, size))
         return
@@ -37,10 +37,10 @@ def warp(images: Tensor, a: Augmentation, out: Tensor) -> None:
     fill = "border" if not leaves_image else "reflection" if a.reflect else "zeros"
 
     maps, details = draw_maps(count, size, a)
-    details = details.minimum(torch.tensor(images.shape[2:])).tolist()
+    sizes = details.minimum(torch.tensor(images.shape[2:])).tolist()
     groups = defaultdict(list)
     for row, distorted in enumerate(chance(a.distort, count).tolist()):
-        groups[tuple(details[row]), distorted].append(row)
+        groups[tuple(sizes[row]), distorted].append(row)
 
     step = max(1, CHUNK_BYTES // out[0].nbytes) * torch.get_num_threads() if out.is_cpu else count
     for (detail, distorted), members in groups.items():
@@ -49,11 +49,10 @@ def warp(images: Tensor, a: Augmentation, out: Tensor) -> None:
             if distorted:
                 moves = send(draw_distortions(len(rows), a.distort_strength), images)
                 grid += F.interpolate(moves, size, mode="bilinear", align_corners=True)
-            rows = send(rows, images)
             # Point sampling aliases, so detail that the view cannot show is filtered out first.
-            sources = resample(images.index_select(0, rows), detail)
+            sources = resample(take(images, rows), detail)
             views = F.grid_sample(sources, grid.permute(0, 2, 3, 1), "bilinear", fill, False)
-            out.index_copy_(0, rows, views)
+            put(out, rows, views)
 
 
 def draw_maps(count: int, size: Size, a: Augmentation) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,10 @@ from data.presets import Augmentation
 
 
 def cut_holes(images: Tensor, holes: int, side: int) -> Tensor:
-    """Black squares, centred anywhere and clipped at the border."""
+    """In place: black squares, centred anywhere and clipped at the border."""
     sides = torch.full((len(images), holes), side)
     rows, columns = (send(_draw_spans(sides, n), images) for n in images.shape[2:])
-    return images * (rows.mT @ columns).neg_().add_(1).clamp_(min=0)[:, None]
+    return images.mul_((rows.mT @ columns).eq_(0)[:, None])
 
 
 def mix(
