@@ -190,8 +190,8 @@ class _Tiff:
 
         tiff = TiffFile(file)
         self.source: Any = tiff.series[0]
-        self.page: Any = self.source.keyframe
-        page = self.page
+        page: Any = self.source.keyframe
+        self.page = page
         require(
             max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
             <= tiff.filehandle.size,

@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
+from functools import lru_cache
 
 from data.names import composed, loosely
-from data.tables import Table, words
+from data.tables import LABEL_TITLE, Table, words
 from utils.errors import require, some_of
 
-_LABEL = r"(labels?|class(es)?|category|target|y|species|breed|diagnosis|prediction|predicted)"
 _NEVER_LABELS = re.compile(
     r"index|unnamed \d+|row|split|set|subset|usage|k?fold|is valid|width|height|notes?|comments?"
 )
-_HOT = {"1": True, "true": True, "0": False, "false": False, "": False}
+_TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
 
 
 def read_labels(
@@ -22,7 +23,7 @@ def read_labels(
     if name:
         column = table.column(name, "--label-column")
         require(column != table.id_column, f"--label-column {name} holds the image ids")
-    elif not _titled(table, columns, _LABEL) and (one_hot := _one_hot(table, columns)):
+    elif not _titled(table, columns, LABEL_TITLE) and (one_hot := _one_hot(table, columns)):
         return one_hot
     else:
         column = find_label_column(table, columns, guess)
@@ -39,10 +40,10 @@ def read_labels(
 
 def find_label_column(table: Table, columns: list[int], guess: bool = True) -> int:
     """The one among `columns` that is titled like labels, or else the only one that can be."""
-    titled = _titled(table, columns, _LABEL)
+    titled = _titled(table, columns, LABEL_TITLE)
     others = [at for at in columns if not _is_bookkeeping(table, at)]
     varied = [at for at in others if _repeats(table.cells(at))]
-    found = titled or _titled(table, varied, rf".*\b{_LABEL}\b.*") or varied
+    found = titled or _titled(table, varied, rf".*\b{LABEL_TITLE}\b.*") or varied
     found = found or (others if guess else [])
     require(
         found,
@@ -78,22 +79,35 @@ def _repeats(cells: list[str]) -> bool:
 def _one_hot(table: Table, columns: list[int]) -> list[str] | None:
     """The title of each row's marked column, if the table has a 0-or-1 column a class."""
     columns = [at for at in columns if table.title(at) and not _is_bookkeeping(table, at)]
-    flags = [at for at in columns if all(loosely(cell) in _HOT for cell in set(table.cells(at)))]
-    marked = [[at for at in flags if _HOT[loosely(row.cells[at])]] for row in table.rows]
-    wrong = [row.number for row, hot in zip(table.rows, marked, strict=True) if len(hot) != 1]
+    bits = {at: list(map(_bit, table.cells(at))) for at in columns}
+    flags = [at for at in columns if 2 * bits[at].count(None) < len(table.rows)]
+    marked = [[at for at in flags if bits[at][row] != 0] for row in range(len(table.rows))]
+    wrong = [
+        table.rows[row].number
+        for row, hot in enumerate(marked)
+        if [bits[at][row] for at in hot] != [1]
+    ]
     rivals = [at for at in columns if at not in flags and _repeats(table.cells(at))]
     if len({at for hot in marked for at in hot}) < 2 or (wrong and rivals):
         return None
     require(
         not wrong,
         f"{table.path} row {some_of(wrong)}: exactly one of columns {table.describe(flags)} must "
-        "be 1, as an image has one class. To learn one of them alone, pass --label-column",
+        "be 1 and the rest 0. To learn one of them alone, pass --label-column",
     )
     titles = {at: composed(table.title(at)) for at in flags}
-    prefix = re.compile(rf"{_LABEL}_(?=.)", re.IGNORECASE)  # As pandas.get_dummies adds.
+    prefix = re.compile(rf"{LABEL_TITLE}_(?=.)", re.IGNORECASE)  # As pandas.get_dummies adds.
     if all(map(prefix.match, titles.values())):
         titles = {at: prefix.sub("", title, count=1) for at, title in titles.items()}
     return [titles[hot[0]] for hot in marked]
+
+
+@lru_cache(maxsize=1024)
+def _bit(cell: str) -> int | None:
+    with suppress(ValueError):
+        number = float(_TRUTH.get(cell.casefold(), cell.replace(",", ".")))
+        return int(number) if number in (0, 1) else None
+    return None
 
 
 def _check_spelling(table: Table, labels: list[str]) -> None:

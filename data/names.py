@@ -31,8 +31,8 @@ def composed(text: str) -> str:
 
 
 def loosely(text: str) -> str:
-    """Without what a spreadsheet or Windows changes freely: case, and 007 against 7 or 7.0."""
-    return _NUMBER.sub(r"\1\2", composed(text).casefold())
+    """Without what a spreadsheet or Windows changes freely: case, spacing, 007 to 7 or 7.0."""
+    return _NUMBER.sub(r"\1\2", " ".join(composed(text).casefold().split()))
 
 
 class NameIndex:

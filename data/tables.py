@@ -16,15 +16,17 @@ from typing import NamedTuple
 
 from charset_normalizer import from_bytes
 
-from data.names import composed, has_image_suffix
+from data.names import composed, has_image_suffix, loosely
 from utils.errors import UserError, require, some_of
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DELIMITERS = ",;\t| "
 _SAMPLED_ROWS = 200
 _SPREADSHEETS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+_BLANK = re.compile(r"[-=+:`]*|sep=.?")  # With drawn lines, and Excel's note of the delimiter.
+LABEL_TITLE = r"(labels?|class(es)?|category|target|y|species|breed|diagnosis|prediction|predicted)"
 _IMAGE_TITLE = re.compile(r"image|img|file|photo|picture|path")
-_ID_TITLE = re.compile(r"\b(id|name|fname|guid|uuid|column ?\d)\b")
+_ID_TITLE = re.compile(r"\b(id|name|fname|guid|uuid)\b")
 
 IsId = Callable[[str], object]
 
@@ -52,7 +54,7 @@ class Table:
         return [row.cells[column] for row in self.rows]
 
     def title(self, column: int) -> str:
-        return self.header[column] if self.header else ""
+        return _cell(self.header or [], column)
 
     def describe(self, columns: Sequence[int]) -> str:
         return some_of([repr(self.title(at)) if self.title(at) else at + 1 for at in columns], 12)
@@ -101,10 +103,10 @@ def read_table(
     require(rows, f"{path} is empty")
     width = max(len(row.cells) for row in rows)
     counts = [
-        len({cell for row in rows[:_SAMPLED_ROWS] if is_image(cell := _cell(row, at))})
+        len({cell for row in rows[:_SAMPLED_ROWS] if is_image(cell := _cell(row.cells, at))})
         for at in range(width)
     ]
-    require(max(counts), f"{path} {no_ids}. It begins {text.strip()[:60]!r}")
+    require(max(counts), f"{path}, which begins {text.strip()[:40]!r}, {no_ids}")
     # Row numbers and class codes can name files such as 1.jpg by chance, so there may be rivals.
     readings = [
         _read_from(path, delimiter, rows, at, is_image, id_column)
@@ -147,7 +149,7 @@ def _split(text: str, delimiter: str) -> Iterator[Row]:
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for number, line in enumerate(lines, 1):
         cells = [cell.strip().lstrip("\ufeff") for cell in line]  # Joined files keep their BOMs.
-        if any(cells) and not (number == 1 and re.fullmatch(r"sep=.?", "".join(cells))):
+        if not _BLANK.fullmatch("".join(cells)):
             yield Row(number, cells)
 
 
@@ -165,8 +167,8 @@ def _find_delimiter(text: str, is_id: IsId) -> str:
     return max(_DELIMITERS, key=evidence)
 
 
-def _cell(row: Row, column: int) -> str:
-    return row.cells[column] if column < len(row.cells) else ""
+def _cell(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
 
 
 def _filled(row: Row) -> int:
@@ -174,76 +176,68 @@ def _filled(row: Row) -> int:
 
 
 def _look(cell: str) -> tuple[bool, ...]:
+    """The traits that the ids in a column share, and that its title usually lacks."""
     return has_image_suffix(cell), any(map(str.isdigit, cell)), " " in cell, "/" in cell
+
+
+def _is_title(cell: str, id_title: str | None) -> bool:
+    """Whether a cell reads as the title of a column of ids."""
+    plain = words(cell)
+    if id_title and not id_title.isdigit() and plain == words(id_title):
+        return True
+    known = _ID_TITLE.search(plain) or _IMAGE_TITLE.search(plain)
+    return bool(known and not any(_look(cell)[:2])) or bool(re.fullmatch(r"column ?\d", plain))
+
+
+def _is_numbering(row: Row) -> bool:
+    """The header that pandas gives to columns without names: 0, 1, 2..."""
+    return list(filter(None, row.cells)) == list(map(str, range(_filled(row))))
 
 
 def _read_from(
     path: Path, delimiter: str, rows: list[Row], column: int, is_image: IsId, id_title: str | None
 ) -> Table:
     """The table as it reads if `column` holds the ids."""
+    ids = [_cell(row.cells, column) for row in rows[:_SAMPLED_ROWS]]
+    named = [at for at, cell in enumerate(ids) if is_image(cell)]
+    top, later = named[0], [at for at in named if ids[at] != ids[named[0]]]
+    # The header itself names a file if one happens to be called image.jpg or 0.jpg.
+    if later and (_is_title(ids[top], id_title) or _is_numbering(rows[top])):
+        has_label_title = any(re.fullmatch(LABEL_TITLE, words(cell)) for cell in rows[top].cells)
+        if has_label_title or all(_look(ids[top]) != _look(ids[at]) for at in later):
+            named = later
+    looks = {_look(ids[at]) for at in named}
+    values = {pair for at in named for pair in enumerate(rows[at].cells) if pair[1]}
 
-    def is_title(cell: str) -> bool:
-        plain = words(cell)
-        known = _ID_TITLE.search(plain) or _IMAGE_TITLE.search(plain)
-        named = id_title and not id_title.isdigit() and plain == words(id_title)
-        return bool(
-            named or re.fullmatch(r"column ?\d", plain) or (known and not any(_look(cell)[:2]))
-        )
+    def is_record(at: int) -> bool:
+        """A row whose image is missing must not pass for the header, or for a title."""
+        shares_a_value = not values.isdisjoint(enumerate(rows[at].cells))
+        looks_like_id = bool(ids[at]) and _look(ids[at]) in looks
+        return looks_like_id or (shares_a_value and not _is_numbering(rows[at]))
 
-    named = [at for at, row in enumerate(rows[:_SAMPLED_ROWS]) if is_image(_cell(row, column))]
-    looks = {_look(_cell(rows[at], column)) for at in named[1:] or named}
-    first, first_id = named[0], _cell(rows[named[0]], column)
-    if is_title(first_id) and _look(first_id) not in looks:  # A file happens to be "image.jpg".
-        first = named[1]
     least = min(2, max(_filled(rows[at]) for at in named))
-    # A row whose image is missing must not pass for the header, or for a title above it.
-    while first and _filled(rows[first - 1]) >= least:
-        above = _cell(rows[first - 1], column)
-        if is_title(above) or (above and _look(above) not in looks):
-            break
-        if not above and not any(
-            cell == _cell(rows[first], at) for at, cell in enumerate(rows[first - 1].cells) if cell
-        ):
-            break
-        first -= 1
-    titles = [row for row in rows[:first] if _filled(row) >= least]
-    header = titles[-1].cells if titles else None
-    body = [row for row in rows[first:] if row.cells != header]  # Joined files repeat it.
-    return _squared(Table(path, delimiter, header, body, column))
-
-
-def _squared(table: Table) -> Table:
-    """Pad the short rows, and drop the empty columns at the end."""
-    header, rows = table.header, table.rows
-    lengths = {len(row.cells) for row in rows}
-    if (
-        header
-        and table.id_column
-        and lengths == {len(header) + 1}
-        and all(r.cells[-1] for r in rows)
-    ):
+    above = [at for at in range(named[0]) if _filled(rows[at]) >= least]
+    # The last candidate wins. Rows between it and the first image are kept, and so get checked.
+    titled = [at for at in above if _is_title(ids[at], id_title)]
+    candidates = titled or [at for at in above if not is_record(at)]
+    start = candidates[-1] + 1 if candidates else min([*above, named[0]])
+    header = rows[start - 1].cells if candidates else None
+    body = [row for row in rows[start:] if row.cells != header]  # Joined files repeat it.
+    if header and column and all(len(r.cells) == len(header) + 1 and r.cells[-1] for r in body):
         header = ["", *header]  # R leaves out the title of its row names.
-    lines = [row.cells for row in rows] + [header or []]
+    lines = [header or [], *(row.cells for row in body)]
     width = max(at + 1 for cells in lines for at, cell in enumerate(cells) if cell)
-    if header:
-        for row in rows:
-            require(
-                not any(row.cells[len(header) :]),
-                f"{table.path} row {row.number} has more cells than the header. Put quotes around "
-                f"a cell that holds {table.delimiter!r}",
-            )
-    padding = [""] * width
-    rows = [Row(row.number, (row.cells + padding)[:width]) for row in rows]
-    return Table(
-        table.path, table.delimiter, header and (header + padding)[:width], rows, table.id_column
-    )
+    body = [Row(row.number, (row.cells + [""] * width)[:width]) for row in body]
+    return Table(path, delimiter, header and header[:width], body, column)
 
 
 def _choose(readings: list[Table], id_column: str | None, no_ids: str) -> Table:
+    """The reading whose ids are the most like ids: not mere numbers, well titled, unrepeated."""
+
     def strength(table: Table) -> tuple[bool, ...]:
         ids, title = table.cells(table.id_column), words(table.title(table.id_column))
         return (
-            not ids[0].isdigit(),
+            not loosely(ids[0]).isdigit(),
             bool(_IMAGE_TITLE.search(title)),
             bool(_ID_TITLE.search(title)),
             bool(title),
@@ -272,10 +266,15 @@ def _check_rows(table: Table, is_image: IsId) -> None:
     for row in table.rows:
         where = f"{table.path} row {row.number}"
         require(row.cells[table.id_column], f"{where} has no image id")
+        require(
+            not (table.header and any(row.cells[len(table.header) :])),
+            f"{where} has more cells than the header. Put quotes around a cell that holds "
+            f"{table.delimiter!r}",
+        )
         # A cell may span lines, but not lines that are rows of their own.
         for line in (line for cell in row.cells for line in cell.splitlines()[1:]):
             cells = [cell.strip(' "') for cell in line.split(table.delimiter)]
             require(
-                not is_image(_cell(Row(0, cells), table.id_column)),
+                not is_image(_cell(cells, table.id_column)),
                 f"{where} opens a quote that it does not close",
             )
