@@ -82,7 +82,7 @@ def adapt_bands(stem: nn.Module, bands: int, pretrained: bool) -> None:
     rgb = conv.weight  # [outputs, 3, k, k]
     weight = rgb.new_zeros(rgb.shape[0], bands, *rgb.shape[2:])
     if not pretrained:
-        weight.normal_(std=rgb.std().item() * (3 / bands) ** 0.5)
+        weight.normal_().mul_(rgb.std() * (3 / bands) ** 0.5)
     elif bands > 3:
         weight[:, :3] = rgb  # further bands start with no effect, and are learned
     else:  # the bands share the missing colours' filters, so that grey gives the same response

@@ -6,11 +6,15 @@ from models.backbone import Backbone, average_pool, chain
 
 
 def rivers_cnn() -> Backbone:
-    """The rivers report's layers. It gives no widths, so these are chosen to be cheap."""
+    """The rivers report's layers, at widths chosen to be cheap.
+
+    BatchNorm is our addition: without it, the report's rate of 0.01 stalls near 96%.
+    """
 
     def stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
-        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2)
-        return chain(conv=conv, max=nn.MaxPool2d(2), relu=nn.ReLU())  # pooling first is cheaper
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        # Pooling comes first, so that the rest works on a quarter of the pixels.
+        return chain(conv=conv, max=nn.MaxPool2d(2), bn=nn.BatchNorm2d(outputs), relu=nn.ReLU())
 
     groups = {"stem": stage(3, 16, 5, 2), "stage1": stage(16, 16, 3), "stage2": stage(16, 32, 3)}
     pool = chain(

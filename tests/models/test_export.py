@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch import nn
+
+from models import export
+from models.build import ModelOptions, build_model
+from models.dinov2 import dinov2
+from models.export import export_model, load_exported
+from models.network import Network
+from utils.errors import UserError
+
+
+def small_cnn():
+    return nn.Sequential(build_model(ModelOptions("tiny_cnn", head="concat"), 3, 4), nn.Softmax(1))
+
+
+def small_vit():
+    backbone = dinov2(width=64, depth=1)
+    head = nn.Sequential(backbone.pool, nn.Linear(backbone.features, 3))
+    return Network(backbone.groups | {"head": head}, [0.5] * 3, [0.2] * 3)
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+@pytest.mark.parametrize(("build", "channels"), [(small_cnn, 4), (small_vit, 3)])
+def test_one_file_gives_the_models_answers_at_any_batch(build, channels, suffix, tmp_path):
+    model = build().to(memory_format=torch.channels_last)
+    path, metadata = tmp_path / f"model{suffix}", {"channels": channels, "classes": ["Croisière"]}
+    export_model(model, (28, 42), metadata, path)
+    assert model.training and list(tmp_path.iterdir()) == [path]
+    run, stored = load_exported(path)
+    assert stored == metadata
+    for batch in (1, 5):
+        images = torch.rand(batch, channels, 28, 42)
+        torch.testing.assert_close(run(images), model.eval()(images), atol=1e-4, rtol=1e-4)
+
+
+def test_an_unknown_format_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"\.pt2 or \.onnx"):
+        export_model(small_cnn(), (8, 8), {"channels": 4}, tmp_path / "model.pt")
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"podium-vision\[onnx\]"):
+        export_model(small_cnn(), (8, 8), {"channels": 4}, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+def test_a_missing_or_damaged_file_is_named(name, tmp_path):
+    with pytest.raises(UserError, match=f"{name}: no such file"):
+        load_exported(tmp_path / name)
+    (tmp_path / name).write_text("not a model")
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        load_exported(tmp_path / name)
