@@ -1,5 +1,6 @@
 """A network as layer groups in running order, so that any prefix can be frozen and cached."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Self
 
@@ -37,6 +38,18 @@ class Network(nn.Module):
         for group in groups[start:stop]:
             x = group(x, *context) if group is groups[-1] else group(x)
         return x
+
+    def place(self, device: torch.device) -> Self:
+        """Channels-last is the faster layout for convolutions, on CPUs and GPUs alike."""
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def digest(self, stop: int) -> str:
+        """Changes whenever the output of the first `stop` groups could."""
+        prefix = nn.ModuleList(list(self.groups.values())[:stop])
+        digest = hashlib.sha256(repr(prefix).encode())
+        for tensor in (self.mean, self.std, *prefix.state_dict().values()):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
 
     def freeze(self, rates: Sequence[float]) -> None:
         """Freeze the groups whose rate is 0, and unfreeze the others."""

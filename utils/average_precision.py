@@ -1,7 +1,7 @@
 """PASCAL VOC's matching of detections to objects, and its average precision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -86,6 +86,16 @@ def score_class(
     objects = sum(len(flags) - int(np.count_nonzero(flags)) for flags in difficult)
     precision, recall = hits / np.arange(1, len(hits) + 1), hits / max(objects, 1)
     return ClassScore(outcomes, objects, detections.scores[counted], precision, recall)
+
+
+def mean_scores(classes: Mapping[str, ClassScore]) -> dict[str, float]:
+    """AP at IoU 0.5, averaged over the classes that have objects. Empty if none has."""
+    found = [(score.ap, score.ap_11_point) for score in classes.values() if score.objects]
+    return (
+        dict(zip(("ap50", "ap50_11_point"), np.mean(found, 0).tolist(), strict=True))
+        if found
+        else {}
+    )
 
 
 def match(

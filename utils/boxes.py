@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Overlap = Callable[[Tensor, Tensor], Tensor]  # [N, 4] and [M, 4] to [N, M]
@@ -59,10 +60,23 @@ def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return (low + high) / 2, (high - low).clamp(min=SMALLEST_SIDE)
 
 
-def mirror(boxes: Tensor) -> Tensor:
-    """The boxes [..., 4] of the image flipped left to right."""
-    xmin, ymin, xmax, ymax = boxes.unbind(dim=-1)
-    return torch.stack([1 - xmax, ymin, 1 - xmin, ymax], dim=-1)
+def seen_through(boxes: Tensor, windows: Tensor) -> Tensor:
+    """The boxes as fractions of the windows, not clipped. A window with xmin > xmax mirrors."""
+    origin, sides = windows[..., :2], windows[..., 2:] - windows[..., :2]
+    one, other = (boxes[..., :2] - origin) / sides, (boxes[..., 2:] - origin) / sides
+    return torch.cat([one.minimum(other), one.maximum(other)], dim=-1)
+
+
+def sample_boxes(maps: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+    """RoI-align with one sample a cell: [B, C, H, W] and [B, R, 4] to [B, C, R, *size].
+
+    It crops images as well as feature maps. What lies beyond the edge is 0.
+    """
+    down, across = ((torch.arange(n, device=boxes.device) + 0.5) / n for n in size)
+    xmin, ymin, xmax, ymax = (2 * boxes[..., None, None] - 1).unbind(2)  # each [B, R, 1, 1]
+    x, y = xmin + (xmax - xmin) * across, ymin + (ymax - ymin) * down[:, None]
+    grid = torch.stack(torch.broadcast_tensors(x, y), dim=-1).flatten(1, 2)
+    return F.grid_sample(maps, grid, align_corners=False).unflatten(2, (-1, size[0]))
 
 
 def suppress(boxes: Tensor, order: Tensor, threshold: float, overlap: Overlap = iou) -> Tensor:

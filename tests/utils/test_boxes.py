@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torchvision.ops import box_iou, nms
 
-from utils.boxes import covered_share, decode, encode, iou, mirror, suppress
+from utils.boxes import covered_share, decode, encode, iou, sample_boxes, seen_through, suppress
 
 GRID = 32  # a power of two, so that areas are exact
 seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)
@@ -52,7 +52,7 @@ def test_any_deltas_give_a_box_inside_the_image(boxes, deltas):
 @seeded
 @given(box_sets)
 def test_mirror_follows_the_flipped_picture(boxes):
-    for box, mirrored in zip(boxes, mirror(boxes), strict=True):
+    for box, mirrored in zip(boxes, seen_through(boxes, torch.tensor([1.0, 0, 0, 1])), strict=True):
         assert torch.equal(painted(mirrored), painted(box).flip(1))
 
 
@@ -102,3 +102,13 @@ def test_overlaps_broadcast_over_a_batch():
     low = torch.rand(2, 5, 2, generator=torch.Generator().manual_seed(0)) / 2
     boxes = torch.cat([low, low + 0.4], dim=-1)
     assert_close(iou(boxes, boxes[:, :3]), torch.stack([iou(one, one[:3]) for one in boxes]))
+
+
+def test_sample_boxes_is_roi_align_with_one_sample_a_cell():
+    from torchvision.ops import roi_align
+
+    maps = torch.rand(2, 3, 20, 30, generator=torch.Generator().manual_seed(0))
+    boxes = torch.tensor([[[0.1, 0.2, 0.7, 0.9]], [[0.3, 0.1, 0.5, 0.4]]])
+    in_pixels = list(boxes * torch.tensor([30, 20, 30, 20]))
+    expected = roi_align(maps, in_pixels, (4, 5), sampling_ratio=1, aligned=True)
+    torch.testing.assert_close(sample_boxes(maps, boxes, (4, 5))[:, :, 0], expected)

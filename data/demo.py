@@ -1,0 +1,32 @@
+"""The embedded data set: scikit-learn's digits, written out as class folders of PNG files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from data.cache import cached_folder
+
+NOTICE = "no --data given: training on scikit-learn's digits, as a demonstration"
+SIDE = 32
+
+
+def defaults(smallest_side: int) -> dict[str, Any]:
+    """Option values for a short run. There are no flips, since a mirrored digit is not one."""
+    side = max(SIDE, smallest_side)
+    recipe = {"epochs": 3, "batch_size": 64, "augment": "none"}
+    return {"data": digits_folder(), "image_size": (side, side), **recipe}
+
+
+def digits_folder() -> Path:
+    def fill(folder: Path) -> None:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        for index, (image, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+            (folder / str(label)).mkdir(exist_ok=True)
+            grey = np.round(image * 255 / 16).astype(np.uint8)
+            Image.fromarray(grey).save(folder / str(label) / f"{index:04}.png")
+
+    return cached_folder("digits", 0, fill)

@@ -1,0 +1,158 @@
+"""A classification job as the data sees it. The model comes in as group counts and callables."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from torch import Tensor
+
+from data.imageset import ImageSet
+from data.loader import Loader
+from data.presets import PRESETS, Augmentation
+from data.samplers import SamplerOptions, make_sampler
+from data.splits import Split, SplitOptions, describe_splits, find_families, make_splits
+from utils.cli import Flags
+from utils.distributed import Runtime
+from utils.errors import require
+from utils.losses import class_logits, classification_loss
+from utils.metrics import classification_scores
+from utils.optim import OptimOptions
+from utils.options import Options, Size, option
+from utils.predictions import Predictions
+from utils.progress import Progress
+from utils.report import Mistake, worst_rows
+from utils.results import Results
+from utils.schedules import Schedule
+from utils.stages import Stage, TrainOptions, group_rates, growing_sizes
+
+
+@dataclass(frozen=True)
+class InputOptions(Options):
+    image_size: Size | None = option(
+        None, "what the model sees (default: suits the images)", 1, 4096
+    )
+    mean: tuple[float, ...] | None = option(None, "of the bands, in 0-1: one value, or one a band")
+    std: tuple[float, ...] | None = option(None, "the same for the deviation; give both", 1e-12)
+    augment: Literal["none", "light", "aerial", "strong"] = option(
+        "light", "a preset, which the augmentation options amend"
+    )
+
+
+@dataclass(frozen=True)
+class InspectOptions(Options):
+    output_dir: Path | None = option(None, "gets the page and duplicates.csv (default: in runs/)")
+    probe: bool = option(True, "also score a linear probe on DINOv2's features, which is slower")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    flags: Flags  # with every default settled
+    images: ImageSet
+    splits: list[Split]
+    loader: Loader
+
+    @classmethod
+    def of(cls, flags: Flags, images: ImageSet, size: Size, runtime: Runtime) -> Self:
+        options, split_options = flags.over(TrainOptions()), flags.over(SplitOptions())
+        classes = len(images.classes)
+        require(options.loss == "ce" or classes == 2, f"--loss bce needs 2 classes, not {classes}")
+        require(
+            not (split_options.folds and options.refit_epochs), "choose --folds or --refit-epochs"
+        )
+        splits = make_splits(images, find_families(images, split_options), split_options)
+        augmentation = flags.over(PRESETS[flags.over(InputOptions()).augment])
+        loader = images.loader(size, options.batch_size, augmentation, runtime)
+        return cls(flags.including(augmentation), images, splits, loader)
+
+    @property
+    def options(self) -> TrainOptions:
+        return self.flags.over(TrainOptions())
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.options.loss == "bce" else len(self.images.classes)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What config.json holds beside the options."""
+        return {"outputs": self.outputs, **self.images.facts(self.loader.size, self.loader.runtime)}
+
+    def describe(self) -> str:
+        return (
+            f"{self.images.describe(self.loader.size)}\n"
+            f"split: {describe_splits(self.images, self.splits)}\n"
+            f"augmentation: {self.loader.augmentation.describe()}"
+        )
+
+    def statistics(self, split: Split) -> tuple[list[float], list[float]] | None:
+        options, bands = self.flags.over(InputOptions()), self.images.channels
+        if not (options.mean or options.std):
+            return self.images.statistics_unless_photos(split.train)
+        given = options.mean or (), options.std or ()
+        require(
+            all(len(values) in (1, bands) for values in given),
+            f"--mean and --std both need one value, or one for each of the {bands} bands",
+        )
+        mean, std = (np.resize(values, bands).tolist() for values in given)
+        return mean, std
+
+    def main_stage(self, split: Split, groups: int, fit_size: Callable[[Size], Size]) -> Stage:
+        options, targets = self.options, self.images.targets
+        sampler = self.flags.over(SamplerOptions())
+        return Stage(
+            "main",
+            options.epochs,
+            group_rates(options, groups),
+            partial(classification_loss, smoothing=options.label_smoothing),
+            split.train,
+            make_sampler(sampler, targets),
+            split.val,
+            lambda outputs, rows: classification_scores(
+                class_logits(outputs).numpy(), targets[rows]
+            ),
+            self.flags.over(Schedule()),
+            self.flags.over(OptimOptions()),
+            augmented=self.loader.augmentation != Augmentation(),
+            flipped_copies=sampler.sampler == "top-up",
+            sizes=growing_sizes(options, self.loader.size, fit_size),
+            best_by=options.best_by if options.best_by != "last" and len(split.val) else None,
+            patience=options.patience,
+        )
+
+    def results(
+        self, split: Split, progress: Progress, infer: Callable[[np.ndarray], Tensor]
+    ) -> Results:
+        """The final scores. This is the only place where the test split meets the model."""
+        images, parts = self.images, split.named()
+        results = Results.of(
+            progress, images.classes, {k: images.targets[v] for k, v in parts.items()}
+        )
+        for name, rows in parts.items():
+            if name == "val" and self.options.refit_epochs:  # The final weights have seen these.
+                name, outputs = "val_before_refit", progress.best_outputs
+            elif name != "train" or self.options.score_train:
+                outputs = infer(rows)
+            else:
+                continue
+            ids, logits = [images.ids[row] for row in rows], class_logits(outputs).numpy()
+            results.predictions[name] = Predictions(
+                ids, images.classes, logits, images.targets[rows]
+            )
+        return results
+
+    def mistakes(
+        self, predictions: Predictions, heat_maps: Callable[[Tensor, Tensor], Tensor]
+    ) -> list[Mistake]:
+        found, probabilities = [], predictions.probabilities
+        for at in worst_rows(predictions):
+            row = self.images.ids.index(predictions.ids[at])
+            image = self.loader.images(np.array([row]))
+            heat = heat_maps(image, self.loader.runtime.send(probabilities[[at]].argmax(1)))
+            pictures = image[0].permute(1, 2, 0).cpu().numpy(), heat[0].cpu().numpy()
+            found.append(
+                Mistake(predictions.ids[at], self.images.targets[row], probabilities[at], *pictures)
+            )
+        return found

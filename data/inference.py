@@ -1,0 +1,149 @@
+"""New files through a stored run, decoded exactly as the run's own were."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.decode import read_image
+from data.loader import Loader, Store
+from data.pixels import Decoder, Pixels, Problems, Survey, load_pixels
+from data.presets import PRESETS, Augmentation
+from data.sources import DataOptions, Source, find_images
+from data.transforms import resize
+from utils.cli import Flags
+from utils.distributed import Runtime
+from utils.errors import UserError, require
+from utils.losses import class_logits
+from utils.options import Options, option
+from utils.predictions import Predictions
+from utils.run import SPLIT, Run
+
+CHECKED_IMAGES, EXPORT_TOLERANCE = 16, 2e-3
+
+
+@dataclass(frozen=True)
+class PredictOptions(Options):
+    output: Path = option(Path("predictions.csv"), "the table to write")
+    probabilities: bool = option(False, "add a column for each class")
+    like: Path | None = option(None, "a sample submission, whose columns, ids and order to follow")
+    tta: int = option(1, "views of each image, whose logits are averaged", 1)
+    blend: Path | None = option(
+        None, "weights and views from `compare --output`, for the same runs"
+    )
+    batch_size: int = option(32, "images a batch", 1)
+
+    def check_output(self, data: Path | None) -> None:
+        inputs = [path.resolve() for path in (data, self.like, self.blend) if path]
+        require(self.output.resolve() not in inputs, f"--output {self.output} is one of the inputs")
+        require(not self.output.is_dir(), f"--output {self.output} is a folder: name a file")
+
+
+@dataclass(frozen=True)
+class ExportOptions(Options):
+    output: Path | None = option(None, "FILE.pt2 or FILE.onnx (default: model.pt2 in the run)")
+    data: Path | None = option(None, "images to check the file on (default: the run's own)")
+
+    def check_source(self, run: Run) -> Source:
+        source = find_inputs(DataOptions(self.data)) if self.data else stored_source(run, "train")
+        step = -(-len(source.ids) // CHECKED_IMAGES)
+        paths = [path for path in source.paths[::step] if path.is_file()]
+        require(paths, f"the images of {run.folder} have moved: pass --data with a few to check on")
+        return Source([str(path) for path in paths], paths)
+
+
+def find_inputs(options: DataOptions) -> Source:
+    """Missing files keep their rows, and are named along with the unreadable ones."""
+    if options.data is None:
+        raise UserError("pass --data: a folder of images, a list of ids, or one image")
+    return find_images(options.data, replace(options, skip_bad=True))
+
+
+def stored_source(run: Run, split: str) -> Source:
+    files = run.members()[0].read_json(SPLIT)[split]
+    return Source(list(files), [Path(path) for path in files.values()])
+
+
+def decode_for(config: dict[str, Any], paths: Sequence[Path], runtime: Runtime) -> Pixels:
+    bands, size = Flags(config["options"]).over(DataOptions()).bands, tuple(config["stored_size"])
+    decoder = Decoder(paths, size, config["channels"], bands, Survey.of(paths).dtype)
+    return runtime.in_turn(lambda: load_pixels(decoder, runtime))
+
+
+def require_readable(problems: Problems, consequence: str) -> None:
+    named = "".join(f"\n  {problem}" for _, problem in sorted(problems.items()))
+    require(not problems, f"{len(problems)} file(s) cannot be read, {consequence}:{named}")
+
+
+def tta_views(config: dict[str, Any]) -> Augmentation:
+    """The run's augmentation without holes or mixing, or the light preset if that leaves none."""
+    views = replace(Flags(config["options"]).over(Augmentation()), cutout=0, mixup=0, cutmix=0)
+    return PRESETS["light"] if views.describe() == "none" else views
+
+
+@dataclass
+class Predictor:
+    infer: Callable[[Run, Loader, int], Tensor]  # a run's outputs for all rows, over some views
+    batch_size: int = PredictOptions.batch_size
+    problems: Problems = field(default_factory=dict)
+
+    def predict(self, run: Run, source: Source, views: int) -> Predictions:
+        """The mean logits of the run's folds. An unreadable file gets NaN, and joins `problems`."""
+        config = run.config
+        pixels = decode_for(config, source.paths, run.runtime)
+        self.problems.update(pixels.problems)
+        logits = np.full((len(source.ids), len(config["classes"])), np.nan, np.float32)
+        if len(pixels.files):
+            store, size = Store(pixels.array, run.runtime), tuple(config["size"])
+            no_targets = np.zeros_like(pixels.files)
+            loader = Loader(
+                store, pixels.digest, no_targets, 1, size, self.batch_size, tta_views(config)
+            )
+            outputs = [self.infer(member, loader, views) for member in run.members()]
+            logits[pixels.files] = np.mean([class_logits(output).numpy() for output in outputs], 0)
+        return Predictions(source.ids, tuple(config["classes"]), logits)
+
+    def held_out(self, run: Run, split: str, views: int) -> Predictions:
+        """A stored split again, with TTA. A validation row is seen by its own fold alone."""
+        members = run.members() if split == "val" else [run]
+        logits = [self.predict(m, stored_source(m, split), views).logits for m in members]
+        require_readable(self.problems, "so pass --tta 1 to compare without them")
+        return replace(run.predictions(split), logits=np.vstack(logits))
+
+
+def export_metadata(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "classes": config["classes"],
+        "channels": config["channels"],
+        "bands": config["options"]["bands"],
+        "size": config["stored_size"],
+        "resize": "turn upright, squash to size (height, width) with Pillow's BILINEAR filter, "
+        "divide integers by their type's maximum, and pass float32 [N, channels, height, width]",
+    }
+
+
+def check_export(
+    model: Callable[[Tensor], Tensor],
+    metadata: dict[str, Any],
+    source: Source,
+    expected: Predictions,
+) -> str:
+    """Go from file to label with only what the exported file says, and compare with `predict`."""
+    size, bands = tuple(metadata["size"]), metadata["bands"] and tuple(metadata["bands"])
+    arrays = (
+        torch.from_numpy(read_image(path, size, bands)).permute(2, 0, 1) for path in source.paths
+    )
+    logits = model(torch.cat([resize(array[None], size) for array in arrays]).contiguous()).numpy()
+    gap = float(np.abs(logits - expected.logits).max())
+    require(
+        gap <= EXPORT_TOLERANCE * max(1, np.abs(expected.logits).max()),
+        f"the exported model's logits differ from predict's by {gap:.2g}, so it was not kept",
+    )
+    same = sum(logits.argmax(1) == expected.logits.argmax(1))
+    return (
+        f"checked from file to label: {same} of {len(logits)} as predict, logits within {gap:.1g}"
+    )

@@ -1,0 +1,158 @@
+"""Rows to batches on the training device.
+
+There are no workers. Reading the map is one copy, and a GPU's queue keeps it busy meanwhile.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.cache import cached_array, key_of
+from data.pixels import Decoder
+from data.presets import Augmentation
+from data.transforms import augment, mix, resize
+from utils.distributed import Runtime
+from utils.options import Size
+
+RESIDENT_SHARE = 0.2  # of a GPU's free memory, which an array may take
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    context: tuple[Tensor, ...] = ()  # further inputs of the head
+
+
+@dataclass(frozen=True)
+class Store:
+    """An array whose rows are read onto the device. On a GPU it stays there if it is small."""
+
+    array: np.ndarray | Decoder
+    runtime: Runtime
+
+    @cached_property
+    def _resident(self) -> Tensor | None:
+        device = self.runtime.device
+        if device.type == "cpu" or isinstance(self.array, Decoder):
+            return None
+        if self.array.nbytes > RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            return None
+        raw = self.array.view(np.uint8)  # as bytes, since CUDA cannot index uint16
+        resident = torch.empty(raw.shape, dtype=torch.uint8, device=device)
+        for start in range(0, len(raw), 256):
+            resident[start : start + 256] = torch.tensor(raw[start : start + 256])
+        return resident
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        """Maps are stored [N, H, W, C], and come as channels-last [B, C, H, W]."""
+        if self._resident is None:
+            values = self.runtime.send(self.array[rows])
+        else:
+            dtype = getattr(torch, self.array.dtype.name)
+            values = self._resident[self.runtime.send(rows)].view(dtype)
+        return values.permute(0, 3, 1, 2) if values.ndim == 4 else values
+
+
+@dataclass(frozen=True)
+class Features:
+    """The output of a model's first `groups` groups, for the sorted `rows`."""
+
+    store: Store
+    rows: np.ndarray
+    groups: int
+
+
+@dataclass(frozen=True)
+class Loader:
+    store: Store
+    digest: str  # of what the rows hold
+    targets: np.ndarray
+    classes: int
+    size: Size
+    batch_size: int
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    features: Features | None = None  # stand in for the pixels
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.store.runtime
+
+    @property
+    def start(self) -> int:
+        """The layer group that the batches are for."""
+        return self.features.groups if self.features else 0
+
+    def images(self, draws: np.ndarray, augmented: bool = False) -> Tensor:
+        """[B, C, H, W] in 0-1. The draw `~row` is that row's image, flipped both ways."""
+        copies = draws < 0
+        pixels = self.store.read(np.where(copies, ~draws, draws))
+        images = (
+            augment(pixels, self.size, self.augmentation)
+            if augmented
+            else resize(pixels, self.size)
+        )
+        if copies.any():
+            images = torch.where(
+                self.runtime.send(copies).view(-1, 1, 1, 1), images.flip(2, 3), images
+            )
+        return images
+
+    def inputs(self, rows: np.ndarray, augmented: bool = False) -> Tensor:
+        if self.features is None:
+            return self.images(rows, augmented)
+        return self.features.store.read(np.searchsorted(self.features.rows, rows)).float()
+
+    def views(self, rows: np.ndarray, count: int) -> Iterator[Tensor]:
+        """The images as they are, mirrored if the augmentation flips, and then augmented."""
+        yield (plain := self.inputs(rows))
+        for view in range(1, count):
+            yield plain.flip(3) if view == 1 and self.augmentation.flip else self.images(rows, True)
+
+    def context(self, rows: np.ndarray) -> tuple[Tensor, ...]:
+        return ()
+
+    def batch(self, draws: np.ndarray, augmented: bool) -> Batch:
+        """A training batch."""
+        rows = np.where(draws < 0, ~draws, draws)
+        inputs, targets = self.inputs(draws, augmented), self.runtime.send(self.targets[rows])
+        if augmented:
+            inputs, targets = mix(inputs, targets, self.classes, self.augmentation)
+        return Batch(inputs, targets, self.context(rows))
+
+    def with_features(
+        self, rows: np.ndarray, groups: int, weights_key: str, compute: Callable[[Tensor], Tensor]
+    ) -> Self:
+        """A loader of what `compute` makes of this one's inputs, kept in the cache as float16."""
+
+        def features(part: np.ndarray) -> np.ndarray:
+            with self.runtime.autocast():
+                values = compute(self.inputs(part))
+            values = values.float().clamp(-65504, 65504).half()
+            return (values.permute(0, 2, 3, 1) if values.ndim == 4 else values).cpu().numpy()
+
+        def chunks(notes: dict) -> Iterator[np.ndarray]:
+            with self.runtime.bar("computing the frozen layers once", len(rows)) as bar:
+                for start in range(0, len(rows), self.batch_size):
+                    self.runtime.seed(start)  # A detector's views draw their colours.
+                    yield (chunk := features(rows[start : start + self.batch_size]))
+                    bar.update(len(chunk))
+
+        how = (
+            self.size,
+            self.batch_size,
+            self.start,
+            groups,
+            self.runtime.device.type,
+            self.runtime.amp,
+        )
+        key = key_of("features", self.digest, rows.tolist(), weights_key, how)
+        array, _ = cached_array(key, len(rows) * features(rows[:1]).nbytes, chunks)
+        return replace(self, features=Features(Store(array, self.runtime), rows, groups))

@@ -1,0 +1,137 @@
+"""Seeded, stratified splits and folds that keep related images on one side."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from data.duplicates import Pair, find_duplicates, link_rows
+from data.imageset import ImageSet
+from utils.errors import require, some_of
+from utils.options import Options, option
+
+
+@dataclass(frozen=True)
+class SplitOptions(Options):
+    val_share: float = option(0.1, "share held out for validation, when none is given", 0, 0.9)
+    val_per_class: int = option(0, "hold out this many images of each class instead", 0)
+    folds: int = option(0, "train this many models, each validated on its own part", 0)
+    split_seed: int = option(0, "seeds the split, so that runs with other --seed share it", 0)
+    group_duplicates: bool = option(True, "keep copies of one picture on one side of the split")
+
+
+@dataclass(frozen=True)
+class Split:
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+    refit: np.ndarray  # all that may be trained on once validation is over
+
+    def named(self) -> dict[str, np.ndarray]:
+        parts = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: rows for name, rows in parts.items() if len(rows)}
+
+
+def find_families(images: ImageSet, options: SplitOptions) -> np.ndarray:
+    return link_families(
+        images, find_duplicates(images.pixels.array) if options.group_duplicates else []
+    )
+
+
+def link_families(images: ImageSet, pairs: list[Pair]) -> np.ndarray:
+    """A number for each row, shared by duplicates and by the rows of one group."""
+    links = [(pair.first, pair.second) for pair in pairs]
+    first_row: dict[str, int] = {}
+    links += [(first_row.setdefault(g, row), row) for row, g in enumerate(images.groups or []) if g]
+    return link_rows(len(images), links)
+
+
+def _shuffled_families(families: np.ndarray, seed: int) -> list[np.ndarray]:
+    """The positions of each family's members."""
+    order = np.argsort(families, kind="stable")
+    members = np.split(order, np.flatnonzero(np.diff(families[order])) + 1)
+    members.sort(key=lambda positions: positions[0])
+    return [members[index] for index in np.random.default_rng(seed).permutation(len(members))]
+
+
+def hold_out(
+    targets: np.ndarray, families: np.ndarray, wanted: np.ndarray, seed: int
+) -> np.ndarray:
+    """A mask with about `wanted[k]` images of class k. It never takes a class's last image."""
+    held, missing, left = np.zeros(len(targets), bool), wanted.copy(), np.bincount(targets)
+    shuffled = _shuffled_families(families, seed)
+    # The second pass takes a family that is too large for a class that got no image at all.
+    for lenient in (False, True):
+        for members in shuffled:
+            classes, counts = np.unique(targets[members], return_counts=True)
+            helps = counts @ (2 * missing[classes] - counts) > 0  # the squared shortfall falls
+            needed = lenient and ((missing == wanted) & (wanted > 0))[classes].all()
+            if (helps or needed) and (counts < left[classes]).all():
+                held[members] = True
+                missing[classes] -= counts
+                left[classes] -= counts
+        if ((missing < wanted) | (wanted == 0)).all():
+            break
+    return held
+
+
+def assign_folds(targets: np.ndarray, families: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Large families first, each to the fold that has least of its classes."""
+    fold_of = np.zeros(len(targets), int)
+    counts = np.zeros((folds, targets.max() + 1), int)
+    sizes = np.zeros(folds, int)
+    for members in sorted(_shuffled_families(families, seed), key=len, reverse=True):
+        fold = np.lexsort((sizes, counts[:, targets[members]].sum(1)))[0]
+        fold_of[members] = fold
+        np.add.at(counts[fold], targets[members], 1)
+        sizes[fold] += len(members)
+    return fold_of
+
+
+def _validation_masks(
+    targets: np.ndarray, families: np.ndarray, options: SplitOptions
+) -> list[np.ndarray]:
+    if options.folds:
+        fold_of = assign_folds(targets, families, options.folds, options.split_seed)
+        return [fold_of == fold for fold in range(options.folds)]
+    counts = np.bincount(targets)
+    wanted = np.round(counts * options.val_share).astype(int).clip(int(options.val_share > 0))
+    if options.val_per_class:
+        wanted[:] = options.val_per_class
+    return [hold_out(targets, families, wanted * (counts > 1), options.split_seed)]
+
+
+def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -> list[Split]:
+    """One split, or one a fold. Relatives of the user's held-out images are not trained on."""
+    require(options.folds != 1, "--folds must be at least 2")
+    train, val, test = (images.rows_from(origin) for origin in ("train", "val", "test"))
+
+    def apart_from(rows: np.ndarray, held: np.ndarray) -> np.ndarray:
+        return rows[~np.isin(families[rows], families[held])]
+
+    refit = apart_from(np.concatenate([train, val]), test)
+    given_val = len(val) and not options.folds
+    pool = apart_from(train, np.concatenate([val, test])) if given_val else refit
+    related = "duplicates and groups stay on one side (see --no-group-duplicates)"
+    absent = [
+        images.classes[k] for k in np.setdiff1d(range(len(images.classes)), images.targets[pool])
+    ]
+    require(not absent, f"no image is left to train on for {some_of(absent)}: {related}")
+    if given_val:
+        return [Split(pool, val, test, refit)]
+    masks = _validation_masks(images.targets[pool], families[pool], options)
+    require(
+        all(mask.any() for mask in masks) or not (options.folds or options.val_share),
+        f"{len(pool)} images in {len(set(families[pool]))} independent groups are too few to "
+        f"validate on; {related}, and --val-share 0 trains with no validation",
+    )
+    return [Split(pool[~mask], pool[mask], test, refit) for mask in masks]
+
+
+def describe_splits(images: ImageSet, splits: list[Split]) -> str:
+    sizes = splits[0].named()
+    text = ", ".join(f"{name} {len(rows)}" for name, rows in sizes.items())
+    if len(splits) > 1:
+        text += f" (the first of {len(splits)} folds)"
+    if unused := len(images) - sum(map(len, sizes.values())):
+        text += f"; {unused} left out, as duplicates or group mates of held-out images"
+    return text

@@ -1,0 +1,340 @@
+"""The commands. Each reads its options and wires the pieces together."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data import crops, demo, regions
+from data.audit_page import write_inspection
+from data.detection import DetectionSet, DetectorOptions
+from data.detection_output import DetectOptions, publish_detector, write_detections
+from data.duplicates import find_duplicates
+from data.experiment import Experiment, InputOptions, InspectOptions
+from data.imageset import load_images
+from data.inference import (
+    ExportOptions,
+    PredictOptions,
+    Predictor,
+    check_export,
+    decode_for,
+    export_metadata,
+    find_inputs,
+    require_readable,
+)
+from data.loader import Loader
+from data.presets import Augmentation
+from data.proposals import Scenes, SearchOptions
+from data.samplers import SamplerOptions
+from data.sources import DataOptions
+from data.splits import Split, SplitOptions, link_families, make_splits
+from data.submission import read_sample, write_predictions
+from data.transforms import resize
+from engine import fit, infer, range_test
+from models.archs import find_arch
+from models.build import ModelOptions, build_model, chosen_weights, has_weights
+from models.defaults import choose_size, default_recipe, fit_size
+from models.detector import CATNET, build_detector, detector_size
+from models.export import export_model, is_onnx, load_exported
+from models.heatmaps import heat_maps
+from models.network import Network
+from models.stored import Ensemble, load_classifier, load_detector
+from models.weights import WeightsUnavailable, find_weights
+from utils.average_precision import Detections
+from utils.cli import Command, Flags, run_command, typed
+from utils.compare import CompareOptions, compare_runs, describe_comparison, read_blend
+from utils.distributed import Runtime
+from utils.errors import UserError
+from utils.files import atomic_write, write_json
+from utils.metrics import classification_scores, describe_scores
+from utils.optim import OptimOptions
+from utils.predictions import blend
+from utils.range_test import RangeOptions
+from utils.results import Results, merge_folds, publish
+from utils.run import SPLIT, Run, RunOptions, common_classes, make_config, new_folder
+from utils.schedules import Schedule
+from utils.stages import Stage, TrainOptions, classifier_stages
+
+TRAINING = (
+    *(DataOptions, ModelOptions, RunOptions, TrainOptions, SplitOptions, InputOptions),
+    *(OptimOptions, Schedule, SamplerOptions, Augmentation),
+)
+DETECTION = (DetectorOptions, SearchOptions, ModelOptions, RunOptions, SplitOptions)
+
+
+def fetch_weights(model: ModelOptions, runtime: Runtime) -> None:
+    """Once a machine, and before the decoding, so that a failure comes early."""
+    if has_weights(model):
+        runtime.in_turn(lambda: find_weights(model.arch, chosen_weights(model)))
+
+
+def prepare(flags: Flags, runtime: Runtime) -> Experiment:
+    """Decode and split the data, and settle every default."""
+    model, is_demo = flags.over(ModelOptions()), "data" not in flags.values
+    if is_demo:
+        runtime.say(demo.NOTICE)
+        flags = flags.backed_by(demo.defaults(find_arch(model.arch).min_size))
+    try:
+        fetch_weights(model, runtime)
+    except WeightsUnavailable:
+        if not is_demo or "weights" in flags.values:
+            raise
+        runtime.say(
+            f"note: the weights of {model.arch} cannot be downloaded, so it starts at random"
+        )
+        model = replace(model, weights="none")
+    sizing = partial(choose_size, model, flags.over(InputOptions()).image_size)
+    images, _, size = load_images(flags.over(DataOptions()), sizing, runtime)
+    count = len(images) - len(images.rows_from("test"))
+    flags = flags.backed_by(default_recipe(model, flags.over(OptimOptions()), size, count))
+    if not has_weights(model):
+        flags = flags.including(model, flags.over(TrainOptions()).for_random_start())
+    return Experiment.of(flags, images, size, runtime)
+
+
+def new_classifier(job: Experiment, split: Split) -> tuple[Network, Stage]:
+    """A model at its start, and its main stage."""
+    options, runtime = job.flags.over(ModelOptions()), job.loader.runtime
+    runtime.seed(job.flags.over(RunOptions()).seed)
+    model = build_model(options, job.outputs, job.images.channels, job.statistics(split))
+    stage = job.main_stage(split, len(model.groups), partial(fit_size, find_arch(options.arch)))
+    return model.place(runtime.device), stage
+
+
+def train_split(job: Experiment, split: Split, run: Run, config: dict[str, Any]) -> Results:
+    model, main_stage = new_classifier(job, split)
+    stages = classifier_stages(main_stage, job.options, split.refit)
+    run.begin(config)
+    run.write_json(SPLIT, job.images.listing(split.named()))
+    progress = fit(model, stages, job.loader, run, config["options"]["seed"])
+    results = job.results(split, progress, partial(infer, model, job.loader))
+    if run.runtime.is_main and results.shown:
+        results.mistakes = job.mistakes(
+            results.predictions[results.shown], partial(heat_maps, model)
+        )
+    return results
+
+
+def train(flags: Flags, runtime: Runtime) -> None:
+    """Fine-tune a classifier. This is the default command."""
+    arch, folds = flags.over(ModelOptions()).arch, flags.over(SplitOptions()).folds
+    run = Run.claim(flags.over(RunOptions()), arch, runtime)
+    job = prepare(flags, runtime)
+    options = [job.flags.over(kind()) for kind in TRAINING]
+    config = make_config("classification", options, folds=folds, **job.facts)
+    if run.is_finished(config):
+        return
+    runtime.say(f"{job.describe()}\ntraining {arch} on {runtime.describe()}, into {run.folder}")
+    with run.resumable():
+        if folds:
+            run.begin(config)
+            parts = []
+            for index, split in enumerate(job.splits):
+                runtime.say(f"fold {index + 1} of {folds}")
+                parts.append(train_split(job, split, run.fold(index), config | {"folds": 0}))
+                parts[-1].save(run.fold(index))
+            results = merge_folds(parts)
+        else:
+            results = train_split(job, job.splits[0], run, config)
+        publish(results, run)
+    runtime.say(f"curves: tensorboard --logdir {shlex.quote(str(run.folder))}")
+    runtime.say(
+        "next: " + typed("predict", run.folder, "--data", "IMAGES", "--output", "predictions.csv")
+    )
+
+
+def infer_stored(run: Run, loader: Loader, views: int) -> Tensor:
+    return infer(load_classifier(run), loader, np.arange(len(loader)), views)
+
+
+def predict(flags: Flags, runtime: Runtime) -> None:
+    """Label images with one run, or with several whose logits are summed."""
+    runs = [Run.open(folder, "classification", runtime) for folder in flags.values["runs"]]
+    options, data, weights = flags.over(PredictOptions()), flags.over(DataOptions()), None
+    if options.blend:
+        weights, views = read_blend(options.blend, runs)
+        options = flags.over(replace(options, tta=views))
+    options.check_output(data.data)
+    source, classes = find_inputs(data), common_classes(runs)
+    sample = read_sample(options.like, source.ids, classes, data.encoding) if options.like else None
+    predictor = Predictor(infer_stored, options.batch_size)
+    predictions = blend([predictor.predict(run, source, options.tta) for run in runs], weights)
+    if runtime.is_main and sample:
+        sample.write(options.output, predictions.probabilities)
+        runtime.say(f"as in {options.like}: {sample.meaning}")
+    elif runtime.is_main:
+        write_predictions(
+            options.output, source.ids, classes, predictions.probabilities, options.probabilities
+        )
+    runtime.say(f"wrote {len(source.ids)} row(s) to {options.output}")
+    require_readable(predictor.problems, "and their rows have no label")
+    if source.labels and set(source.labels) <= set(classes):
+        targets = np.array([classes.index(label) for label in source.labels])
+        runtime.say(
+            "against the labels given: "
+            + describe_scores(classification_scores(predictions.logits, targets))
+        )
+
+
+def inspect(flags: Flags, runtime: Runtime) -> None:
+    """Look at a data set first: balance, duplicates, shortcuts, bad files and simple baselines."""
+    options, model = flags.over(InspectOptions()), ModelOptions()
+    if options.probe:
+        fetch_weights(model, runtime)
+    data = replace(flags.over(DataOptions()), skip_bad=True)
+    images, survey, size = load_images(data, partial(choose_size, model, None), runtime)
+    pairs, split, features = find_duplicates(images.pixels.array), None, None
+    with suppress(UserError):  # A set that is too small to split still gets its page.
+        (split,) = make_splits(images, link_families(images, pairs), SplitOptions(val_share=0.2))
+    if split and options.probe:
+        trunk = build_model(model, 1, images.channels, images.statistics_unless_photos(split.train))
+        trunk.groups["head"] = torch.nn.Identity()
+        loader = images.loader(size, PredictOptions.batch_size, Augmentation(), runtime)
+        features = infer(trunk.place(runtime.device), loader, np.arange(len(images))).numpy()
+    if runtime.is_main:
+        folder, problems = (
+            options.output_dir or new_folder("inspect"),
+            list(images.pixels.problems.values()),
+        )
+        findings = write_inspection(folder, images, survey, problems, pairs, split, features)
+        runtime.say("\n".join([*findings, f"page: {folder / 'report.html'}"]))
+
+
+def compare(flags: Flags, runtime: Runtime) -> None:
+    """Score runs, their TTA and their blend on the same held-out rows."""
+    runs = {str(path): Run.open(path, "classification", runtime) for path in flags.values["runs"]}
+    options = flags.over(CompareOptions())
+    result = compare_runs(runs, options, Predictor(infer_stored).held_out)
+    runtime.say(describe_comparison(result))
+    if options.output and runtime.is_main:
+        write_json(options.output, result)
+
+
+def find_lr(flags: Flags, runtime: Runtime) -> None:
+    """Raise the rate step by step, plot the loss, and suggest a value for --lr."""
+    test, options = flags.over(RangeOptions()), flags.over(RunOptions())
+    run = Run.claim(options, "find-lr", runtime)
+    job = prepare(flags.backed_by({"lr": 1.0}), runtime)
+    model, main_stage = new_classifier(job, job.splits[0])
+    stage = test.stage(main_stage, job.options.batch_size * runtime.world_size)
+    test.publish(range_test(model, stage, job.loader, run, options.seed), run)
+
+
+def export(flags: Flags, runtime: Runtime) -> None:
+    """Write a classifier as one torch.export or ONNX file, and check it against `predict`."""
+    run = Run.open(flags.values["runs"][0], "classification", Runtime(torch.device("cpu")))
+    options, config = flags.over(ExportOptions()), run.config
+    source, output = options.check_source(run), options.output or run.folder / "model.pt2"
+    members = [load_classifier(member) for member in run.members()]
+    model = Ensemble(members, partial(resize, size=tuple(config["size"])))
+    is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
+    with atomic_write(output) as draft:  # A file that fails the check is not left behind.
+        export_model(model, tuple(config["stored_size"]), export_metadata(config), draft)
+        verdict = check_export(
+            *load_exported(draft), source, Predictor(infer_stored).predict(run, source, 1)
+        )
+    runtime.say(f"wrote {output}\n{verdict}")
+
+
+def find_objects(
+    model: Network, config: dict[str, Any], scenes: Scenes, threshold: float, batch_size: int | None
+) -> Detections:
+    method = crops if config["options"]["arch"] == CATNET else regions
+    loader, rows = method.detection_loader(
+        scenes, tuple(config["size"]), batch_size or method.BATCH_SIZE
+    )
+    outputs = infer(model, loader, rows)
+    return method.decode_outputs(
+        outputs, scenes.proposals[scenes.rows], len(config["classes"]), threshold
+    )
+
+
+def train_detector(flags: Flags, runtime: Runtime) -> None:
+    """Train a detector on data in the PASCAL VOC layout. --arch is its trunk, or catnet."""
+    trunk, seed = flags.over(ModelOptions()), flags.over(RunOptions()).seed
+    run = Run.claim(flags.over(RunOptions()), f"{trunk.arch}-detector", runtime)
+    method = crops if trunk.arch == CATNET else regions
+    flags = flags.backed_by(method.DEFAULTS)
+    options = flags.over(DetectorOptions())
+    if pretrained := trunk.arch != CATNET and has_weights(trunk):
+        fetch_weights(trunk, runtime)
+    size = detector_size(trunk.arch, options.image_size)
+    data = DetectionSet.load(flags, method.stored_size(size), runtime)
+    outputs, settled = method.outputs(data), [flags.over(kind()) for kind in DETECTION]
+    config = make_config("detection", settled, outputs=outputs, **data.facts(size, runtime))
+    if run.is_finished(config):
+        return
+    runtime.say(
+        f"{data.describe()}\ntraining {trunk.arch} on {runtime.describe()}, into {run.folder}"
+    )
+    runtime.seed(seed)
+    model = build_detector(trunk, outputs, data.images.channels, size).place(runtime.device)
+    loader, stages = method.plan(data, options, size, seed, len(model.groups), pretrained)
+    run.begin(config)
+    run.write_json(SPLIT, data.images.listing(data.split.named()))
+    with run.resumable():
+        progress = fit(model, stages, loader, run, seed)
+        found = {
+            name: find_objects(
+                model, config, replace(data.scenes, rows=rows), method.LOWEST_SCORE, None
+            )
+            for name, rows in data.split.named().items()
+            if name != "train"
+        }
+        publish_detector(run, data, progress, found, method.THRESHOLD)
+    runtime.say(
+        "next: " + typed("detect", run.folder, "--data", "IMAGES", "--output-dir", "detections")
+    )
+
+
+def detect(flags: Flags, runtime: Runtime) -> None:
+    """Find objects in images, and write detections.csv and the pictures with their boxes."""
+    run, options = (
+        Run.open(flags.values["runs"][0], "detection", runtime),
+        flags.over(DetectOptions()),
+    )
+    config, source = run.config, find_inputs(flags.over(DataOptions()))
+    options.check_output(source.paths)
+    method = crops if config["options"]["arch"] == CATNET else regions
+    threshold = method.THRESHOLD if options.threshold is None else options.threshold
+    model, pixels = load_detector(run), decode_for(config, source.paths, runtime)
+    ids, paths = ([column[file] for file in pixels.files] for column in (source.ids, source.paths))
+    if paths:
+        search = flags.backed_by(config["options"]).over(SearchOptions())
+        scenes = Scenes.search(pixels, paths, search, runtime)
+        found = find_objects(model, config, scenes, threshold, options.batch_size)
+        if runtime.is_main:
+            write_detections(options, ids, paths, config["classes"], found)
+        runtime.say(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
+    require_readable(pixels.problems, "and were not searched")
+
+
+# Fields of shared options that a command has no use for.
+NOT_FOR_NEW_FILES = {"val_data", "test_data", "group_column", "bands", "skip_bad"}
+NOT_FOR_DETECTORS = {"head", "dropout", "folds", "val_per_class"}
+NOT_FOR_RANGE_TEST = {"resume", "lr", "epochs", "folds", *vars(Schedule())}
+COMMANDS = {
+    "train": Command(train, TRAINING),
+    "predict": Command(predict, (DataOptions, PredictOptions), "+", NOT_FOR_NEW_FILES),
+    "inspect": Command(inspect, (DataOptions, InspectOptions), without={"skip_bad"}),
+    "compare": Command(compare, (CompareOptions,), "+"),
+    "find-lr": Command(find_lr, (RangeOptions, *TRAINING), without=NOT_FOR_RANGE_TEST),
+    "export": Command(export, (ExportOptions,), 1),
+    "train-detector": Command(train_detector, DETECTION, without=NOT_FOR_DETECTORS),
+    "detect": Command(detect, (DataOptions, DetectOptions, SearchOptions), 1, NOT_FOR_NEW_FILES),
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_command(COMMANDS, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

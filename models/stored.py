@@ -1,0 +1,48 @@
+"""A stored run's model, rebuilt from its own files alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from models.build import ModelOptions, build_model
+from models.detector import build_detector
+from models.network import Network
+from utils.cli import Flags
+from utils.errors import UserError
+from utils.losses import class_logits
+from utils.run import WEIGHTS, Run
+
+
+def _restore(run: Run, build: Callable[[ModelOptions, int, int], Network]) -> Network:
+    config = run.config
+    options = replace(Flags(config["options"]).over(ModelOptions()), weights="none")
+    with torch.device("meta"):  # skips the random initialisation
+        model = build(options, config["outputs"], config["channels"])
+    try:
+        model.load_state_dict(run.weights(), assign=True)
+    except RuntimeError as error:
+        raise UserError(f"{run.folder / WEIGHTS} does not fit the run's model") from error
+    return model.place(run.runtime.device).eval()
+
+
+def load_classifier(run: Run) -> Network:
+    return _restore(run, build_model)
+
+
+def load_detector(run: Run) -> Network:
+    return _restore(run, partial(build_detector, size=tuple(run.config["size"])))
+
+
+class Ensemble(nn.Module):
+    """What is exported: images at the stored size to the mean class logits of a run's folds."""
+
+    def __init__(self, members: Sequence[Network], resize: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.members, self.resize = nn.ModuleList(members), resize
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = self.resize(images)
+        return torch.stack([class_logits(member(images)) for member in self.members]).mean(0)

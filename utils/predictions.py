@@ -1,0 +1,62 @@
+"""Logits with their ids: what validation, TTA, folds, blends and reports pass around."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from utils.metrics import classification_scores, log_softmax
+
+
+@dataclass(frozen=True)
+class Predictions:
+    ids: list[str]
+    classes: tuple[str, ...]
+    logits: np.ndarray  # [N, K]
+    targets: np.ndarray | None = None  # [N]
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return np.exp(log_softmax(self.logits))
+
+    def scores(self) -> dict[str, float]:
+        assert self.targets is not None
+        return classification_scores(self.logits, self.targets)
+
+    def select(self, ids: Sequence[str]) -> Self:
+        """These ids, in this order. An id that is not here gets NaN logits and the target -1."""
+        position = {name: row for row, name in enumerate(self.ids)}
+        rows = [position.get(name, -1) for name in ids]
+        logits = np.vstack([self.logits, np.full((1, len(self.classes)), np.nan, np.float32)])
+        targets = None if self.targets is None else np.append(self.targets, -1)[rows]
+        return replace(self, ids=list(ids), logits=logits[rows], targets=targets)
+
+    def save(self, path: Path) -> None:
+        assert self.targets is not None
+        with path.open("wb") as file:
+            np.savez(
+                file, ids=self.ids, classes=self.classes, logits=self.logits, targets=self.targets
+            )
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as arrays:
+            names = arrays["ids"].tolist(), tuple(arrays["classes"].tolist())
+            return cls(*names, arrays["logits"], arrays["targets"])
+
+
+def concatenate(parts: Sequence[Predictions]) -> Predictions:
+    """The rows of all the parts, such as the held-out rows of each fold."""
+    ids = [name for part in parts for name in part.ids]
+    targets = np.concatenate([part.targets for part in parts if part.targets is not None])
+    return Predictions(ids, parts[0].classes, np.vstack([part.logits for part in parts]), targets)
+
+
+def blend(parts: Sequence[Predictions], weights: Sequence[float] | None = None) -> Predictions:
+    """The weighted sum of the parts' logits, joined by id. With no weights, their mean."""
+    first = parts[0]
+    logits = np.stack([part.select(first.ids).logits for part in parts])  # [parts, N, K]
+    shares = np.full(len(parts), 1 / len(parts)) if weights is None else np.asarray(weights)
+    return replace(first, logits=np.tensordot(shares, logits, 1).astype(np.float32))
