@@ -51,14 +51,14 @@ from utils.average_precision import Detections
 from utils.cli import Command, Flags, run_command, typed
 from utils.compare import CompareOptions, compare_runs, describe_comparison, read_blend
 from utils.distributed import Runtime
-from utils.errors import UserError
+from utils.errors import UserError, require
 from utils.files import atomic_write, write_json
 from utils.metrics import classification_scores, describe_scores
 from utils.optim import OptimOptions
 from utils.predictions import blend
 from utils.range_test import RangeOptions
 from utils.results import Results, merge_folds, publish
-from utils.run import SPLIT, Run, RunOptions, common_classes, make_config, new_folder
+from utils.run import CONFIG, SPLIT, Run, RunOptions, common_classes, make_config, new_folder
 from utils.schedules import Schedule
 from utils.stages import Stage, TrainOptions, classifier_stages
 
@@ -186,6 +186,8 @@ def predict(flags: Flags, runtime: Runtime) -> None:
 def inspect(flags: Flags, runtime: Runtime) -> None:
     """Look at a data set first: balance, duplicates, shortcuts, bad files and simple baselines."""
     options, model = flags.over(InspectOptions()), ModelOptions()
+    folder = options.output_dir or new_folder("inspect")
+    require(not (folder / CONFIG).exists(), f"{folder} holds a run: choose another --output-dir")
     if options.probe:
         fetch_weights(model, runtime)
     data = replace(flags.over(DataOptions()), skip_bad=True)
@@ -199,10 +201,7 @@ def inspect(flags: Flags, runtime: Runtime) -> None:
         loader = images.loader(size, PredictOptions.batch_size, Augmentation(), runtime)
         features = infer(trunk.place(runtime.device), loader, np.arange(len(images))).numpy()
     if runtime.is_main:
-        folder, problems = (
-            options.output_dir or new_folder("inspect"),
-            list(images.pixels.problems.values()),
-        )
+        problems = list(images.pixels.problems.values())
         findings = write_inspection(folder, images, survey, problems, pairs, split, features)
         runtime.say("\n".join([*findings, f"page: {folder / 'report.html'}"]))
 

@@ -27,7 +27,7 @@ def _mlp(widths: tuple[int, ...], dropouts: tuple[float, ...]) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs, dropout in zip(widths, widths[1:], dropouts, strict=False):
         layers += nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
 class Classifier(nn.Module):

@@ -85,7 +85,7 @@ def is_onnx(path: Path, needs: tuple[str, ...]) -> bool:
         return False
     require(
         all(map(find_spec, needs)),
-        f"{path}: ONNX needs an extra: pip install 'podium-vision[onnx]'",
+        f"{path}: ONNX needs the onnx extra: pip install onnx onnxscript onnxruntime",
     )
     return True
 

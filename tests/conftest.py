@@ -2,6 +2,10 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
+
+from tests.helpers import make_classes, make_voc, podium, train, weights
+from utils.distributed import Runtime
 
 
 def pytest_runtest_setup(item):
@@ -14,3 +18,47 @@ def private_cache(tmp_path_factory):
     """Tests and the commands that they start never touch the user's cache."""
     os.environ["PODIUM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("PODIUM_CACHE_GB", None)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three classes of 16 images. Tests must not change it."""
+    return make_classes(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def trained(photos, tmp_path_factory, private_cache):
+    return train(photos, tmp_path_factory.mktemp("trained"), "--val-share", 0.25)
+
+
+@pytest.fixture(scope="session")
+def pretrained(trained, tmp_path_factory):
+    """Flags that start `tiny_cnn` from a weight file, so that layers may be frozen."""
+    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
+    body = {k.removeprefix("groups."): v for k, v in weights(trained).items() if ".st" in k}
+    save_file(body, path)
+    return "--weights", path
+
+
+@pytest.fixture(scope="session")
+def voc(tmp_path_factory):
+    return make_voc(tmp_path_factory.mktemp("voc"))
+
+
+@pytest.fixture
+def cpu():
+    return Runtime(torch.device("cpu"))
+
+
+@pytest.fixture
+def fails(capsys):
+    """Run a command that must fail, and give its message."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert podium(*arguments) == 1
+        message = capsys.readouterr().err
+        assert "Traceback" not in message
+        return message
+
+    return run

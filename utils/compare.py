@@ -74,7 +74,7 @@ def cross_fitted_blend(parts: Sequence[Predictions]) -> Predictions:
     return replace(parts[0], logits=logits)
 
 
-def score_table(rows: Mapping[str, Predictions], reference: str) -> list[dict[str, Any]]:
+def score_table(rows: Mapping[str, Predictions], reference: str) -> dict[str, dict[str, Any]]:
     """Scores with 95% intervals of F1, and of its gain over `reference` on the same resamples."""
     targets, classes = rows[reference].targets, len(rows[reference].classes)
     assert targets is not None
@@ -86,16 +86,15 @@ def score_table(rows: Mapping[str, Predictions], reference: str) -> list[dict[st
         for name in rows:
             resampled[name][index] = weighted_f1(targets[picks], predicted[name][picks], classes)
     scores = {name: predictions.scores() for name, predictions in rows.items()}
-    return [
-        {
-            "name": name,
+    return {
+        name: {
             **scores[name],
             "f1_interval": np.quantile(f1, (0.025, 0.975)).tolist(),
             "gain": scores[name]["f1"] - scores[reference]["f1"],
             "gain_interval": np.quantile(f1 - resampled[reference], (0.025, 0.975)).tolist(),
         }
         for name, f1 in resampled.items()
-    ]
+    }
 
 
 def compare_runs(
@@ -174,15 +173,15 @@ def read_blend(path: Path, runs: Sequence[Run]) -> tuple[list[float], int]:
 
 
 def describe_comparison(result: dict[str, Any]) -> str:
-    width = max(len(row["name"]) for row in result["table"])
+    width = max(map(len, result["table"]))
     lines = [f"{'':{width}}  loss    accuracy  F1      95% interval   gain     95% interval"]
-    for row in result["table"]:
+    for name, row in result["table"].items():
         (low, high), (least, most) = row["f1_interval"], row["gain_interval"]
         verdict = "better" if least > 0 else "worse" if most < 0 else "within noise"
         gain = f"{row['gain']:+.4f}  {least:+.4f} {most:+.4f}  {verdict}"
         lines.append(
-            f"{row['name']:{width}}  {row['loss']:.4f}  {row['accuracy']:.4f}    {row['f1']:.4f}  "
-            f"{low:.4f} {high:.4f}  {'reference' if row['name'] == result['reference'] else gain}"
+            f"{name:{width}}  {row['loss']:.4f}  {row['accuracy']:.4f}    {row['f1']:.4f}  "
+            f"{low:.4f} {high:.4f}  {'reference' if name == result['reference'] else gain}"
         )
     weights = ", ".join(f"{weight:.2f}" for weight in result["weights"])
     lines.append(

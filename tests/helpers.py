@@ -1,0 +1,121 @@
+"""Small data sets that the tests make themselves, and ways to run the commands."""
+
+import csv
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+from safetensors.torch import load_file
+
+import main
+
+ROOT = Path(__file__).parents[1]
+COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
+TINY = ("--arch", "tiny_cnn", "--batch-size", 8, "--device", "cpu")
+
+
+def photo(colour, generator, size=(24, 32)):
+    return np.clip(generator.normal(colour, 45, (*size, 3)), 0, 255).astype(np.uint8)
+
+
+def make_classes(folder, each=16, seed=0, colours=COLOURS):
+    generator = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (folder / name).mkdir(parents=True)
+        for index in range(each):
+            Image.fromarray(photo(colour, generator)).save(
+                folder / name / f"{name}{seed}_{index}.png"
+            )
+    return folder
+
+
+def make_voc(folder, train=20, val=6):
+    """Red boxes and blue discs on noise, 96 wide and 72 high. Every fourth image has no box."""
+    generator = np.random.default_rng(0)
+    for name in ("JPEGImages", "Annotations", "ImageSets/Main"):
+        (folder / name).mkdir(parents=True)
+    for index in range(train + val):
+        image, objects = Image.fromarray(photo((128, 128, 128), generator, (72, 96))), ""
+        left = generator.permutation([2, 50])
+        for name, x in zip(("disc", "box")[: 1 + (index % 4 > 0)], left, strict=False):
+            width, height, y = generator.integers(24, 42, 2).tolist() + [
+                int(generator.integers(2, 28))
+            ]
+            pen, corners = ImageDraw.Draw(image), (x, y, x + width - 1, y + height - 1)
+            pen.rectangle(corners, "red") if name == "box" else pen.ellipse(corners, "blue")
+            tags = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
+            box = "".join(f"<{tag}>{value + 1}</{tag}>" for tag, value in tags)
+            objects += f"<object><name>{name}</name><bndbox>{box}</bndbox></object>"
+        image.save(folder / "JPEGImages" / f"{index:03}.jpg", quality=95)
+        (folder / "Annotations" / f"{index:03}.xml").write_text(
+            f"<annotation>{objects}</annotation>"
+        )
+    for name, ids in {"train": range(train), "val": range(train, train + val)}.items():
+        (folder / "ImageSets/Main" / f"{name}.txt").write_text("".join(f"{i:03}\n" for i in ids))
+    return folder
+
+
+def podium(*arguments):
+    """Run a command in this process, and give its exit status."""
+    return main.main([str(argument) for argument in arguments])
+
+
+def train(data, run, *more):
+    assert podium("--data", data, "--output-dir", run, *TINY, "--epochs", 3, *more) == 0
+    return run
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, ranks=0, launcher=(), env=None):
+    """Start a command as its own process group, under torchrun if `ranks` is given."""
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    torchrun += launcher or ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return subprocess.Popen(
+        [sys.executable, *(torchrun if ranks else []), ROOT / "main.py", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+    )
+
+
+def finish(process):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def history(run):
+    """metrics.jsonl without its timings."""
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in r.items() if "second" not in key} for r in records]
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def weights(run):
+    return load_file(run / "best.safetensors")
+
+
+def assert_same_run(one, other):
+    assert (one / "best.safetensors").read_bytes() == (other / "best.safetensors").read_bytes()
+    assert history(one) == history(other)
+    assert read_json(one / "summary.json").keys() == read_json(other / "summary.json").keys()

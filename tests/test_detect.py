@@ -1,0 +1,89 @@
+"""`train-detector` and `detect`, end to end on drawn shapes."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from data.voc import read_voc
+from tests.helpers import history, podium, read_csv, read_json
+from utils.boxes import iou
+
+SHARED = "--arch", "tiny_cnn", "--image-size", 48, "--views", 4, "--lr", 3e-3, "--proposals", 60
+CATNET = (
+    "--arch",
+    "catnet",
+    "--image-size",
+    32,
+    "--search",
+    "fast",
+    "--proposals",
+    60,
+    "--batch-size",
+    32,
+)
+
+
+def train_detector(voc, run, *flags):
+    assert (
+        podium("train-detector", "--data", voc, "--output-dir", run, "--val-share", 0.2, *flags)
+        == 0
+    )
+    return run
+
+
+@pytest.fixture(scope="module")
+def detector(voc, tmp_path_factory):
+    return train_detector(voc, tmp_path_factory.mktemp("detector"), *SHARED, "--epochs", 14)
+
+
+def test_the_shared_trunk_learns_every_class(detector):
+    test = read_json(detector / "summary.json")["test"]
+    assert test["classes"].keys() == {"box", "disc"} and test["ap50"] > 0.9
+    assert "Best pictures" in (detector / "report.html").read_text()
+
+
+def test_detect_gives_pixels_of_the_upright_image(voc, detector, tmp_path, fails):
+    truth = read_voc(voc, "val")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (tmp_path / "in").mkdir()
+    sideways = Image.open(truth.paths[1]).resize((192, 144)).transpose(Image.Transpose.ROTATE_90)
+    sideways.save(tmp_path / "in/turned.jpg", exif=exif, quality=95)
+    (tmp_path / "in/broken.jpg").touch()
+    assert "broken.jpg" in fails(
+        "detect", detector, "--data", tmp_path / "in", "--output-dir", tmp_path / "out"
+    )
+    rows = read_csv(tmp_path / "out/detections.csv")
+    assert sorted((row["image"], row["label"]) for row in rows) == [
+        ("turned.jpg", "box"),
+        ("turned.jpg", "disc"),
+    ]
+    for row in rows:
+        box = torch.tensor([[float(row[key]) for key in ("xmin", "ymin", "xmax", "ymax")]])
+        expected = truth.objects[1].named(row["label"]).boxes * np.float32([192, 144, 192, 144])
+        assert iou(box, torch.from_numpy(expected)) > 0.65
+    assert Image.open(tmp_path / "out/pictures/turned.jpg").size == (192, 144)
+
+
+def test_catnet_goes_through_all_its_stages(voc, tmp_path):
+    flags = "--classes", "box", "--epochs", 3, "--box-epochs", 12, "--lr", 5e-4
+    run = train_detector(voc, tmp_path / "run", *CATNET, *flags)
+    summary = read_json(run / "summary.json")
+    assert list(summary["stages"]) == ["balanced", "mining 1", "mining 2", "boxes"]
+    assert history(run)[-1]["val_iou_after"] > history(run)[-1]["val_iou_before"]
+    assert summary["test"]["ap50"] > 0.5
+    assert (
+        podium("detect", run, "--data", voc / "JPEGImages/021.jpg", "--output-dir", tmp_path) == 0
+    )
+    rows = read_csv(tmp_path / "detections.csv")
+    assert rows and all(row["label"] == "box" and float(row["score"]) >= 0.75 for row in rows)
+
+
+def test_mistakes_are_named(voc, photos, trained, detector, tmp_path, fails):
+    flags = "train-detector", "--output-dir", tmp_path, *SHARED
+    assert "has no cat, only box, disc" in fails(*flags, "--data", voc, "--classes", "cat")
+    assert "not in the VOC layout" in fails(*flags, "--data", photos)
+    assert "both lists have" in fails(*flags, "--data", voc, "--test-list", "train")
+    assert "is a classification run" in fails("detect", trained, "--data", photos)
+    assert "is a detection run" in fails("predict", detector, "--data", photos)

@@ -1,0 +1,66 @@
+"""Two ranks under torchrun, on CPUs."""
+
+import torch
+
+from tests.helpers import TINY, finish, make_classes, read_json, start, train, weights
+from tests.test_detect import SHARED
+
+
+def test_two_ranks_take_the_steps_of_one_with_twice_the_batch(photos, pretrained, tmp_path):
+    # Without BatchNorm in training mode the gradient is the same. 43 images split unevenly.
+    flags = (
+        *pretrained,
+        "--freeze",
+        3,
+        "--head-epochs",
+        1,
+        "--augment",
+        "none",
+        "--optimizer",
+        "sgd",
+        "--best-by",
+        "last",
+    )
+    flags += "--sampler", "balanced", "--epochs", 2
+    one = train(photos, tmp_path / "one", *flags, "--batch-size", 16)
+    finish(start("--data", photos, *TINY, *flags, "--output-dir", tmp_path / "two", ranks=2))
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(one), atol=1e-3, rtol=0)
+
+
+def test_layers_unfrozen_later_stay_in_step_and_scores_do_not_depend_on_ranks(
+    photos, pretrained, tmp_path
+):
+    flags = *pretrained, "--head-epochs", 1, "--epochs", 2, "--batch-size", 2, "--best-by", "last"
+    run = tmp_path / "run"
+    finish(start("--data", photos, *TINY, *flags, "--output-dir", run, ranks=2))
+    # The second rank scored a share of validation, so this holds only if its weights were equal.
+    (tmp_path / "val.txt").write_text("\n".join(read_json(run / "split.json")["val"]))
+    predict = (
+        "predict",
+        run,
+        "--data",
+        tmp_path / "val.txt",
+        "--image-dir",
+        photos,
+        "--batch-size",
+        2,
+    )
+    predict += "--probabilities", "--device", "cpu", "--output"
+    one = finish(start(*predict, tmp_path / "one.csv"))
+    finish(start(*predict, tmp_path / "two.csv", ranks=2))
+    assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "two.csv").read_bytes()
+    assert f"loss {read_json(run / 'summary.json')['val']['loss']:.4f}" in one
+
+
+def test_too_few_images_for_the_ranks_is_said_once(tmp_path):
+    data = make_classes(tmp_path / "data", 1)
+    process = start(
+        "--data", data, *TINY, "--val-share", 0, "--output-dir", tmp_path / "run", ranks=2
+    )
+    assert process.communicate(timeout=120)[0].count("3 training image(s) are too few") == 1
+
+
+def test_a_detector_trains_on_two_ranks(voc, tmp_path):
+    flags = "--data", voc, *SHARED, "--epochs", 14, "--batch-size", 4, "--device", "cpu"
+    finish(start("train-detector", *flags, "--output-dir", tmp_path, ranks=2))
+    assert read_json(tmp_path / "summary.json")["test"]["ap50"] > 0.8

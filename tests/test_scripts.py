@@ -1,0 +1,114 @@
+"""Each run script, from data to its final table, at a tiny size."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import COLOURS, ROOT, make_classes, read_csv
+
+
+def script(name, *arguments, **variables):
+    env = {"PYTHON": sys.executable, "WEIGHTS": "none", "EPOCHS": 2, "SIZE": 32, **variables}
+    return subprocess.run(
+        ["bash", ROOT / "run_scripts" / name, *map(str, arguments)],
+        env=os.environ | {key: str(value) for key, value in env.items()},
+        capture_output=True,
+        text=True,
+    )
+
+
+def succeeds(*arguments, **variables):
+    done = script(*arguments, **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def contest(photos, tmp_path):
+    """The ships contest's layout, with classes coded from 1."""
+    folder, codes = tmp_path / "a contest", {name: code for code, name in enumerate(COLOURS, 1)}
+    (folder / "train/images").mkdir(parents=True)
+    rows = []
+    for path in sorted(photos.rglob("*.png")):
+        shutil.copy(path, folder / "train/images")
+        rows.append((path.name, codes[path.parent.name]))
+    test = rows[::8]
+    (folder / "train/train.csv").write_text(
+        "image,category\n" + "".join(f"{i},{c}\n" for i, c in rows if (i, c) not in test)
+    )
+    (folder / "test_x.csv").write_text("image\n" + "".join(f"{i}\n" for i, _ in test))
+    (folder / "sample_submission_x.csv").write_text(
+        "image,category\n" + "".join(f"{i},1\n" for i, _ in test[::-1])
+    )
+    return folder, [{"image": name, "category": str(code)} for name, code in test[::-1]]
+
+
+def test_ships_writes_a_submission_and_a_rerun_trains_nothing(contest, tmp_path):
+    folder, answers = contest
+    variables = {
+        "DATA": folder,
+        "OUT": tmp_path / "out",
+        "ARCHS": "tiny_cnn",
+        "LR": 0.01,
+        "EPOCHS": 12,
+    }
+    assert "refit 3/3" in succeeds("ships.sh", "--batch-size", 8, "--hue", 0, **variables)
+    assert read_csv(tmp_path / "out/submission.csv") == answers
+    assert "finished already" in succeeds("ships.sh", "--batch-size", 8, "--hue", 0, **variables)
+
+
+def test_compete_writes_a_submission(contest, tmp_path):
+    folder, answers = contest
+    files = {"DATA": "train/train.csv", "TEST": "test_x.csv", "SAMPLE": "sample_submission_x.csv"}
+    variables = {name: folder / file for name, file in files.items()}
+    said = succeeds(
+        "compete.sh", "--batch-size", 8, **variables, OUT=tmp_path, ARCHS="tiny_cnn", EPOCHS=5
+    )
+    assert "fitted blend" in said and read_csv(tmp_path / "submission.csv") == answers
+
+
+def test_scenes_climbs_the_ladder(photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "data/seg_train/seg_train")
+    make_classes(tmp_path / "data/seg_test/seg_test", 3, seed=1)
+    succeeds(
+        "scenes.sh", DATA=tmp_path / "data", OUT=tmp_path, ARCHS="tiny_cnn rivers_cnn", EPOCHS=1
+    )
+    rows = (tmp_path / "table.md").read_text().splitlines()[2:]
+    assert len(rows) == 8 and all(row.count("%") == 3 for row in rows)
+
+
+def test_rivers_runs_twice(tmp_path):
+    two = {"Forest": COLOURS["green"], "River": COLOURS["blue"]}
+    make_classes(tmp_path / "data/train", colours=two)
+    make_classes(tmp_path / "data/val", 3, seed=1, colours=two)
+    succeeds("rivers.sh", DATA=tmp_path / "data", OUT=tmp_path, NPROC=1)
+    rows = (tmp_path / "table.md").read_text().splitlines()[2:]
+    assert len(rows) == 6 and all(row.count("%") == 2 for row in rows)
+
+
+def test_cats_prints_every_stage(voc, tmp_path):
+    flags = (
+        "--classes",
+        "box",
+        "--search",
+        "fast",
+        "--proposals",
+        40,
+        "--box-epochs",
+        1,
+        "--device",
+        "cpu",
+    )
+    succeeds("cats.sh", *flags, DATA=voc, OUT=tmp_path, EPOCHS=1, NPROC=2)
+    rows = (tmp_path / "catnet.md").read_text().splitlines()[2:]
+    assert len(rows) == 10 and all(float(row.split("|")[2]) >= 0 for row in rows)
+
+
+@pytest.mark.parametrize("name", ["ships.sh", "scenes.sh", "rivers.sh", "cats.sh", "compete.sh"])
+def test_without_data_a_script_says_what_it_needs(name, tmp_path):
+    done = script(name, DATA=tmp_path / "nothing")
+    assert done.returncode == 1 and "There is no data at" in done.stderr
+    assert len(done.stderr.splitlines()) > 2
