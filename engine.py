@@ -42,7 +42,7 @@ def train_one_epoch(
     runtime, schedule = loader.runtime, stage.schedule
     draws = progress.draws(stage)
     plan = plan_steps(len(draws), loader.batch_size, stage.optim.accumulate, runtime.world_size)
-    losses = [record.get("val_loss", record["train_loss"]) for record in progress.stage_history()]
+    losses = progress.stage_losses()
     # A value for every draw, so that ranks and resumed runs add up exactly.
     measures: dict[str, Tensor] = defaultdict(
         partial(torch.zeros, len(draws), device=runtime.device)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ from utils.range_test import RangeOptions
 from utils.results import Results, merge_folds, publish
 from utils.run import CONFIG, SPLIT, Run, RunOptions, common_classes, make_config, new_folder
 from utils.schedules import Schedule
-from utils.stages import Stage, TrainOptions, classifier_stages
+from utils.stages import Stage, TrainOptions, require_bands_learned
 
 TRAINING = (
     *(DataOptions, ModelOptions, RunOptions, TrainOptions, SplitOptions, InputOptions),
@@ -93,7 +94,9 @@ def prepare(flags: Flags, runtime: Runtime) -> Experiment:
     sizing = partial(choose_size, model, flags.over(InputOptions()).image_size)
     images, _, size = load_images(flags.over(DataOptions()), sizing, runtime)
     count = len(images) - len(images.rows_from("test"))
-    flags = flags.backed_by(default_recipe(model, flags.over(OptimOptions()), size, count))
+    flags = flags.backed_by(
+        default_recipe(model, flags.over(OptimOptions()), size, count, images.channels)
+    )
     if not has_weights(model):
         flags = flags.including(model, flags.over(TrainOptions()).for_random_start())
     return Experiment.of(flags, images, size, runtime)
@@ -110,7 +113,7 @@ def new_classifier(job: Experiment, split: Split) -> tuple[Network, Stage]:
 
 def train_split(job: Experiment, split: Split, run: Run, config: dict[str, Any]) -> Results:
     model, main_stage = new_classifier(job, split)
-    stages = classifier_stages(main_stage, job.options, split.refit)
+    stages = job.stages(main_stage, split)
     run.begin(config)
     run.write_json(SPLIT, job.images.listing(split.named()))
     progress = fit(model, stages, job.loader, run, config["options"]["seed"])
@@ -125,14 +128,13 @@ def train_split(job: Experiment, split: Split, run: Run, config: dict[str, Any])
 def train(flags: Flags, runtime: Runtime) -> None:
     """Fine-tune a classifier. This is the default command."""
     arch, folds = flags.over(ModelOptions()).arch, flags.over(SplitOptions()).folds
-    run = Run.claim(flags.over(RunOptions()), arch, runtime)
-    job = prepare(flags, runtime)
-    options = [job.flags.over(kind()) for kind in TRAINING]
-    config = make_config("classification", options, folds=folds, **job.facts)
-    if run.is_finished(config):
-        return
-    runtime.say(f"{job.describe()}\ntraining {arch} on {runtime.describe()}, into {run.folder}")
-    with run.resumable():
+    with Run.claim(flags.over(RunOptions()), arch, runtime) as run:
+        job = prepare(flags, runtime)
+        options = [job.flags.over(kind()) for kind in TRAINING]
+        config = make_config("classification", options, folds=folds, **job.facts)
+        if run.is_finished(config):
+            return
+        runtime.say(f"{job.describe()}\ntraining {arch} on {runtime.describe()}, into {run.folder}")
         if folds:
             run.begin(config)
             parts = []
@@ -145,9 +147,7 @@ def train(flags: Flags, runtime: Runtime) -> None:
             results = train_split(job, job.splits[0], run, config)
         publish(results, run)
     runtime.say(f"curves: tensorboard --logdir {shlex.quote(str(run.folder))}")
-    runtime.say(
-        "next: " + typed("predict", run.folder, "--data", "IMAGES", "--output", "predictions.csv")
-    )
+    runtime.say("next: " + typed("predict", run.folder, "--data", "IMAGES"))
 
 
 def infer_stored(run: Run, loader: Loader, views: int) -> Tensor:
@@ -186,7 +186,7 @@ def predict(flags: Flags, runtime: Runtime) -> None:
 def inspect(flags: Flags, runtime: Runtime) -> None:
     """Look at a data set first: balance, duplicates, shortcuts, bad files and simple baselines."""
     options, model = flags.over(InspectOptions()), ModelOptions()
-    folder = options.output_dir or new_folder("inspect")
+    folder = options.output_dir or runtime.broadcast(runtime.is_main and new_folder("inspect"))
     require(not (folder / CONFIG).exists(), f"{folder} holds a run: choose another --output-dir")
     if options.probe:
         fetch_weights(model, runtime)
@@ -219,11 +219,11 @@ def compare(flags: Flags, runtime: Runtime) -> None:
 def find_lr(flags: Flags, runtime: Runtime) -> None:
     """Raise the rate step by step, plot the loss, and suggest a value for --lr."""
     test, options = flags.over(RangeOptions()), flags.over(RunOptions())
-    run = Run.claim(options, "find-lr", runtime)
-    job = prepare(flags.backed_by({"lr": 1.0}), runtime)
-    model, main_stage = new_classifier(job, job.splits[0])
-    stage = test.stage(main_stage, job.options.batch_size * runtime.world_size)
-    test.publish(range_test(model, stage, job.loader, run, options.seed), run)
+    with Run.claim(options, "find-lr", runtime) as run:
+        job = prepare(flags.backed_by({"lr": 1.0}), runtime)
+        model, main_stage = new_classifier(job, job.splits[0])
+        stage = test.stage(main_stage, job.options.batch_size * runtime.world_size)
+        test.publish(range_test(model, stage, job.loader, run, options.seed), run)
 
 
 def export(flags: Flags, runtime: Runtime) -> None:
@@ -242,55 +242,49 @@ def export(flags: Flags, runtime: Runtime) -> None:
     runtime.say(f"wrote {output}\n{verdict}")
 
 
+def method_of(arch: str) -> ModuleType:
+    """CatNet looks at crops, and every other detector at regions of one shared map."""
+    return crops if arch == CATNET else regions
+
+
 def find_objects(
-    model: Network, config: dict[str, Any], scenes: Scenes, threshold: float, batch_size: int | None
+    model: Network, config: dict[str, Any], scenes: Scenes, threshold: float, batch_size: int = 0
 ) -> Detections:
-    method = crops if config["options"]["arch"] == CATNET else regions
-    loader, rows = method.detection_loader(
-        scenes, tuple(config["size"]), batch_size or method.BATCH_SIZE
-    )
-    outputs = infer(model, loader, rows)
-    return method.decode_outputs(
-        outputs, scenes.proposals[scenes.rows], len(config["classes"]), threshold
-    )
+    method, size = method_of(config["options"]["arch"]), tuple(config["size"])
+    loader, rows = method.detection_loader(scenes, size, batch_size or method.BATCH_SIZE)
+    outputs, proposals = infer(model, loader, rows), scenes.proposals[scenes.rows]
+    return method.decode_outputs(outputs, proposals, len(config["classes"]), threshold)
 
 
 def train_detector(flags: Flags, runtime: Runtime) -> None:
     """Train a detector on data in the PASCAL VOC layout. --arch is its trunk, or catnet."""
     trunk, seed = flags.over(ModelOptions()), flags.over(RunOptions()).seed
-    run = Run.claim(flags.over(RunOptions()), f"{trunk.arch}-detector", runtime)
-    method = crops if trunk.arch == CATNET else regions
+    method = method_of(trunk.arch)
     flags = flags.backed_by(method.DEFAULTS)
-    options = flags.over(DetectorOptions())
-    if pretrained := trunk.arch != CATNET and has_weights(trunk):
-        fetch_weights(trunk, runtime)
-    size = detector_size(trunk.arch, options.image_size)
-    data = DetectionSet.load(flags, method.stored_size(size), runtime)
-    outputs, settled = method.outputs(data), [flags.over(kind()) for kind in DETECTION]
-    config = make_config("detection", settled, outputs=outputs, **data.facts(size, runtime))
-    if run.is_finished(config):
-        return
-    runtime.say(
-        f"{data.describe()}\ntraining {trunk.arch} on {runtime.describe()}, into {run.folder}"
-    )
-    runtime.seed(seed)
-    model = build_detector(trunk, outputs, data.images.channels, size).place(runtime.device)
-    loader, stages = method.plan(data, options, size, seed, len(model.groups), pretrained)
-    run.begin(config)
-    run.write_json(SPLIT, data.images.listing(data.split.named()))
-    with run.resumable():
+    options, settled = flags.over(DetectorOptions()), [flags.over(kind()) for kind in DETECTION]
+    with Run.claim(flags.over(RunOptions()), f"{trunk.arch}-detector", runtime) as run:
+        if pretrained := trunk.arch != CATNET and has_weights(trunk):
+            fetch_weights(trunk, runtime)
+        size = detector_size(trunk.arch, options.image_size)
+        data = DetectionSet.load(flags, method.stored_size(size), runtime)
+        outputs, bands = method.outputs(data), data.images.channels
+        config = make_config("detection", settled, outputs=outputs, **data.facts(size, runtime))
+        if run.is_finished(config):
+            return
+        runtime.say(f"{data.describe()}\ntraining on {runtime.describe()}, into {run.folder}")
+        runtime.seed(seed)
+        model = build_detector(trunk, outputs, bands, size).place(runtime.device)
+        loader, stages = method.plan(data, options, size, seed, len(model.groups), pretrained)
+        require_bands_learned(stages, bands, "raise --tune-groups to take in all layers")
+        run.begin(config)
+        run.write_json(SPLIT, data.images.listing(data.split.named()))
         progress = fit(model, stages, loader, run, seed)
         found = {
-            name: find_objects(
-                model, config, replace(data.scenes, rows=rows), method.LOWEST_SCORE, None
-            )
-            for name, rows in data.split.named().items()
-            if name != "train"
+            name: find_objects(model, config, replace(data.scenes, rows=rows), method.LOWEST_SCORE)
+            for name, rows in data.held_out(options.scored_images).items()
         }
         publish_detector(run, data, progress, found, method.THRESHOLD)
-    runtime.say(
-        "next: " + typed("detect", run.folder, "--data", "IMAGES", "--output-dir", "detections")
-    )
+    runtime.say("next: " + typed("detect", run.folder, "--data", "IMAGES"))
 
 
 def detect(flags: Flags, runtime: Runtime) -> None:
@@ -301,10 +295,10 @@ def detect(flags: Flags, runtime: Runtime) -> None:
     )
     config, source = run.config, find_inputs(flags.over(DataOptions()))
     options.check_output(source.paths)
-    method = crops if config["options"]["arch"] == CATNET else regions
+    method = method_of(config["options"]["arch"])
     threshold = method.THRESHOLD if options.threshold is None else options.threshold
     model, pixels = load_detector(run), decode_for(config, source.paths, runtime)
-    ids, paths = ([column[file] for file in pixels.files] for column in (source.ids, source.paths))
+    ids, paths = [source.ids[at] for at in pixels.files], [source.paths[at] for at in pixels.files]
     if paths:
         search = flags.backed_by(config["options"]).over(SearchOptions())
         scenes = Scenes.search(pixels, paths, search, runtime)
@@ -317,7 +311,7 @@ def detect(flags: Flags, runtime: Runtime) -> None:
 
 # Fields of shared options that a command has no use for.
 NOT_FOR_NEW_FILES = {"val_data", "test_data", "group_column", "bands", "skip_bad"}
-NOT_FOR_DETECTORS = {"head", "dropout", "folds", "val_per_class"}
+NOT_FOR_DETECTORS = {"head", "dropout", "patch_drop", "folds", "val_per_class"}
 NOT_FOR_RANGE_TEST = {"resume", "lr", "epochs", "folds", *vars(Schedule())}
 COMMANDS = {
     "train": Command(train, TRAINING),

@@ -142,11 +142,11 @@ class Crops:
     def mine(self, outputs: Tensor) -> np.ndarray:
         """The positives, and the negatives that the net takes for positives.
 
-        Where those are fewer than two for each positive, the next hardest make up the number.
+        A handful would only be memorised, so the next hardest make up half the positives' number.
         """
         is_negative, positives = self.kinds[self.train] != WANTED, self.wanted(self.train)
         hardness = (outputs[:, 1:-4].amax(1) - outputs[:, 0]).numpy()[is_negative]
-        count = max(int((hardness > 0).sum()), 2 * len(positives))
+        count = max(int((hardness > 0).sum()), len(positives) // 2)
         hardest = self.train[is_negative][np.argsort(-hardness, kind="stable")[:count]]
         return np.concatenate([positives, hardest])
 

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from data.cache import key_of
 from data.imageset import Files, ImageSet, decode_files, open_images
 from data.pixels import Survey
 from data.proposals import Scenes, SearchOptions
@@ -28,6 +27,7 @@ class DetectorOptions(Options):
     classes: tuple[str, ...] | None = option(None, "what to detect (default: every class)")
     train_list: str = option("train", "the list in ImageSets/Main to train and validate on")
     test_list: str | None = option(None, "the list scored once at the end (default: val, if any)")
+    scored_images: int = option(0, "at the end, score only this many images of each split", 0)
     skip_bad: bool = option(False, "carry on without images that are unreadable")
     image_size: Size | None = option(
         None, "what the trunk sees (default: 252 for DINOv2)", 32, 4096
@@ -35,8 +35,8 @@ class DetectorOptions(Options):
     epochs: int = option(6, "epochs; for CatNet, of each classification period", 1)
     batch_size: int = option(8, "images a batch, on each rank; for CatNet, crops", 1)
     lr: float = option(1e-3, "the peak rate of the new layers", 1e-12)
-    views: int = option(4, "each image, its mirror, and zoomed and recoloured copies", 1)
-    tune_groups: int = option(0, "how many of the trunk's last layer groups to train", 0)
+    views: int = option(4, "not CatNet: each image, its mirror, and zoomed copies", 1)
+    tune_groups: int = option(0, "not CatNet: how many last groups of the trunk to train", 0)
     mining_rounds: int = option(2, "CatNet: periods on hard negatives", 0)
     box_epochs: int = option(60, "CatNet: epochs of the box regressor", 1)
 
@@ -69,8 +69,14 @@ class DetectionSet:
     def facts(self, size: Size, runtime: Runtime) -> dict[str, Any]:
         """What config.json holds beside the options."""
         notes = [(o.boxes.tolist(), o.names.tolist(), o.difficult.tolist()) for o in self.objects]
-        digest = key_of(self.images.digest, notes)
-        return self.images.facts(size, runtime) | {"classes": self.classes, "data": digest}
+        return self.images.facts(size, runtime, notes, self.split.identity()) | {
+            "classes": self.classes
+        }
+
+    def held_out(self, most: int) -> dict[str, np.ndarray]:
+        """The rows of validation and test, and of each at most `most` unless that is 0."""
+        parts = self.split.named().items()
+        return {name: rows[: most or None] for name, rows in parts if name != "train"}
 
     def describe(self) -> str:
         names = np.concatenate([self.objects[row].names for row in self.split.train])

@@ -39,7 +39,7 @@ class DetectOptions(Options):
         None, "the lowest score kept (default: 0.5; CatNet 0.75)", 0, 1
     )
     pictures: bool = option(True, "draw the boxes on copies of the images")
-    batch_size: int | None = option(None, "images a batch; for CatNet, crops", 1)
+    batch_size: int = option(0, "images a batch (8); for CatNet, crops (16)", 0)
 
     def check_output(self, paths: Sequence[Path]) -> None:
         pictures = (self.output_dir / "pictures").resolve()
@@ -143,7 +143,8 @@ def publish_detector(
     """summary.json, and then the page, which looks into the last of the splits in `found`."""
     if not run.runtime.is_main:
         return
-    rows, config = data.split.named(), run.config
+    config = run.config
+    rows = data.held_out(config["options"]["scored_images"])
     scores = {split: data.score(detections, rows[split]) for split, detections in found.items()}
     means = {split: mean_scores(classes) for split, classes in scores.items()}
     summary: dict[str, Any] = {

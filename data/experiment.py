@@ -12,7 +12,7 @@ from torch import Tensor
 from data.imageset import ImageSet
 from data.loader import Loader
 from data.presets import PRESETS, Augmentation
-from data.samplers import SamplerOptions, make_sampler
+from data.samplers import SamplerOptions, make_sampler, shuffle
 from data.splits import Split, SplitOptions, describe_splits, find_families, make_splits
 from utils.cli import Flags
 from utils.distributed import Runtime
@@ -26,7 +26,14 @@ from utils.progress import Progress
 from utils.report import Mistake, worst_rows
 from utils.results import Results
 from utils.schedules import Schedule
-from utils.stages import Stage, TrainOptions, group_rates, growing_sizes
+from utils.stages import (
+    Stage,
+    TrainOptions,
+    classifier_stages,
+    group_rates,
+    growing_sizes,
+    require_bands_learned,
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,9 @@ class Experiment:
     @property
     def facts(self) -> dict[str, Any]:
         """What config.json holds beside the options."""
-        return {"outputs": self.outputs, **self.images.facts(self.loader.size, self.loader.runtime)}
+        splits = [split.identity() for split in self.splits]
+        facts = self.images.facts(self.loader.size, self.loader.runtime, splits)
+        return {"outputs": self.outputs, **facts}
 
     def describe(self) -> str:
         return (
@@ -121,6 +130,18 @@ class Experiment:
             best_by=options.best_by if options.best_by != "last" and len(split.val) else None,
             patience=options.patience,
         )
+
+    def stages(self, main: Stage, split: Split) -> list[Stage]:
+        """A curriculum is for the main stage: the short ones around it see every image."""
+        is_curriculum = self.flags.over(SamplerOptions()).sampler == "curriculum"
+        stages = classifier_stages(
+            main, self.options, split.refit, shuffle if is_curriculum else main.sampler
+        )
+        require(
+            main.best_by or not main.patience, "--patience needs validation and a --best-by score"
+        )
+        require_bands_learned(stages, self.images.channels, "pass --freeze 0, or three --bands")
+        return stages
 
     def results(
         self, split: Split, progress: Progress, infer: Callable[[np.ndarray], Tensor]

@@ -48,10 +48,6 @@ class ImageSet(Files):
     def stored_size(self) -> Size:
         return self.pixels.array.shape[1], self.pixels.array.shape[2]
 
-    @property
-    def digest(self) -> str:
-        return key_of(self.pixels.digest, self.targets.tolist(), self.origins.tolist(), self.groups)
-
     def describe(self, size: Size) -> str:
         counts = np.bincount(self.targets, minlength=len(self.classes))
         classes = [f"{name} ({count})" for name, count in zip(self.classes, counts, strict=True)]
@@ -60,15 +56,16 @@ class ImageSet(Files):
             f"seen at {size[0]}x{size[1]}\n{len(classes)} classes: {some_of(classes, 20)}"
         )
 
-    def facts(self, size: Size, runtime: Runtime) -> dict[str, Any]:
+    def facts(self, size: Size, runtime: Runtime, *identity: object) -> dict[str, Any]:
         """What a run stores, to read new files the same way and to know its data again."""
         return {
             "classes": self.classes,
             "channels": self.channels,
+            "any_range": self.pixels.any_range,
             "size": size,
             "stored_size": self.stored_size,
             "ranks": runtime.world_size,
-            "data": self.digest,
+            "data": key_of(self.pixels.digest, self.targets.tolist(), identity),
         }
 
     def listing(self, parts: dict[str, np.ndarray]) -> dict[str, dict[str, str]]:
@@ -128,7 +125,9 @@ def decode_files(
 ) -> Pixels:
     """Name every unreadable file in one message, which is an error unless they may be skipped."""
     channels = len(options.bands) if options.bands else survey.bands
-    decoder = Decoder(paths, survey.stored_size(size), channels, options.bands, survey.dtype)
+    decoder = Decoder(
+        paths, survey.stored_size(size), channels, options.bands, survey.dtype, survey.all_floats
+    )
     pixels = runtime.in_turn(lambda: load_pixels(decoder, runtime))
     if pixels.problems:
         named = "".join(f"\n  {problem}" for problem in pixels.problems.values())

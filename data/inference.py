@@ -70,7 +70,9 @@ def stored_source(run: Run, split: str) -> Source:
 
 def decode_for(config: dict[str, Any], paths: Sequence[Path], runtime: Runtime) -> Pixels:
     bands, size = Flags(config["options"]).over(DataOptions()).bands, tuple(config["stored_size"])
-    decoder = Decoder(paths, size, config["channels"], bands, Survey.of(paths).dtype)
+    decoder = Decoder(
+        paths, size, config["channels"], bands, Survey.of(paths).dtype, config["any_range"]
+    )
     return runtime.in_turn(lambda: load_pixels(decoder, runtime))
 
 

@@ -72,6 +72,10 @@ class Survey:
         """The narrowest type that loses nothing."""
         return np.result_type(np.uint8, *{header.dtype for header in self.headers.values()})
 
+    @property
+    def all_floats(self) -> bool:
+        return all(header.dtype.kind == "f" for header in self.headers.values())
+
     def stored_size(self, needed: Size) -> Size:
         """No larger than the run needs, nor than nineteen in twenty of the images are."""
         sizes = [(header.height, header.width) for header in self.headers.values()]
@@ -97,6 +101,7 @@ class Decoder:
     channels: int
     bands: tuple[int, ...] | None
     dtype: np.dtype
+    any_range: bool = False  # Floats keep their values, which integers in 0-1 may not match.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,7 +126,15 @@ class Decoder:
         image = read_image(path, self.size, self.bands)
         if image.shape[2] != self.channels:
             raise BadImage(
-                f"{path}: has {image.shape[2]} bands, and the model takes {self.channels}"
+                f"{path} has {image.shape[2]} bands, and the model takes {self.channels}"
+            )
+        is_float = image.dtype.kind == "f"
+        if self.any_range and not is_float:
+            raise BadImage(f"{path} has {image.dtype} pixels, and the model was trained on floats")
+        if is_float and not self.any_range and np.abs(image - 0.5).max() > 1:
+            raise BadImage(
+                f"{path} has float pixels from {image.min():g} to {image.max():g}, and the model's "
+                "other images are in 0-1: scale it, or save it as integers like them"
             )
         return _widen(image, self.dtype)
 
@@ -147,6 +160,7 @@ class Pixels:
     files: np.ndarray  # which of the given paths each row is
     problems: Problems
     digest: str  # of the pixels themselves, so the same on every machine
+    any_range: bool
 
 
 def _stamp(path: Path) -> tuple[Any, ...]:
@@ -158,7 +172,7 @@ def _stamp(path: Path) -> tuple[Any, ...]:
 
 
 def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
-    layout = decoder.shape[1:], decoder.dtype.name
+    layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
     key = key_of("pixels", [_stamp(path) for path in decoder.paths], decoder.bands, layout)
     needed = int(np.prod(decoder.shape)) * decoder.dtype.itemsize
     array: np.ndarray | Decoder | None
@@ -173,4 +187,6 @@ def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
     files = np.setdiff1d(np.arange(len(decoder)), list(problems))
     if array is None:
         array = replace(decoder, paths=[decoder.paths[file] for file in files])
-    return Pixels(array, files, problems, key_of(notes["checksum"], len(files), layout))
+    return Pixels(
+        array, files, problems, key_of(notes["checksum"], len(files), layout), decoder.any_range
+    )

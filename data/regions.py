@@ -40,7 +40,8 @@ LOWEST_SCORE, THRESHOLD = 0.005, 0.5  # for average precision, and for `detect`
 def draw_windows(images: int, views: int, seed: int) -> np.ndarray:
     """[views * images, 4]: the box of its image that each view shows. xmin > xmax mirrors it."""
     generator = np.random.default_rng(seed)
-    sides = np.exp(generator.uniform(*np.log(WINDOW_SIDES), (views, images, 1)))
+    least, most = WINDOW_SIDES
+    sides = least * (most / least) ** generator.random((views, images, 1))
     sides = sides * generator.uniform(0.85, 1.15, (views, images, 2))
     sides[:2] = 1
     low = (1 - sides) * generator.random(sides.shape)

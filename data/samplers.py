@@ -25,6 +25,10 @@ class SamplerOptions(Options):
     top_up: int = option(0, "top-up: images a class (default: as the largest class)", 0)
     easy_share: float = option(0.5, "curriculum: the share of each class to start from", 0.01, 1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.sampler == "top-up" or not self.top_up, "--top-up needs --sampler top-up")
+
 
 def shuffle(rows: np.ndarray, done: float, losses: np.ndarray, generator: Generator) -> np.ndarray:
     return generator.permutation(rows)

@@ -56,13 +56,16 @@ def find_splits(options: DataOptions) -> dict[str, Source]:
         folders = find_split_folders(list_images(options.data), given)
         splits = {name: _from_folder(folder, folder.labels()) for name, folder in folders.items()}
     else:
-        splits = {"train": _from_label_table(options.data, options, options.group_column)}
+        splits = {"train": _from_label_table(options.data, options)}
     for name, path in given.items():
         if _is_folder(path):
+            require(
+                not options.group_column, f"--group-column needs a label table as --{name}-data"
+            )
             folder = list_images(path).unwrapped()
             splits[name] = _from_folder(folder, folder.labels())
         else:
-            splits[name] = _from_label_table(path, options, None)
+            splits[name] = _from_label_table(path, options)
     if given:
         _check_apart(splits)
     return {name: splits[name] for name in ("train", "val", "test") if name in splits}
@@ -125,7 +128,8 @@ def _from_folder(folder: Folder, labels: list[str] | None) -> Source:
     return Source(ids, [folder.root / name for name in ids], labels)
 
 
-def _from_label_table(path: Path, options: DataOptions, group_column: str | None) -> Source:
+def _from_label_table(path: Path, options: DataOptions) -> Source:
+    group_column = options.group_column
     require(not _is_image(path), f"{path} is one image; pass a folder of classes or a label table")
     table, paths = _read_ids(path, options)
     group = table.column(group_column, "--group-column") if group_column else None

@@ -26,6 +26,9 @@ class Split:
     test: np.ndarray
     refit: np.ndarray  # all that may be trained on once validation is over
 
+    def identity(self) -> list[list[int]]:
+        return [rows.tolist() for rows in vars(self).values()]
+
     def named(self) -> dict[str, np.ndarray]:
         parts = {"train": self.train, "val": self.val, "test": self.test}
         return {name: rows for name, rows in parts.items() if len(rows)}
@@ -49,8 +52,9 @@ def _shuffled_families(families: np.ndarray, seed: int) -> list[np.ndarray]:
     """The positions of each family's members."""
     order = np.argsort(families, kind="stable")
     members = np.split(order, np.flatnonzero(np.diff(families[order])) + 1)
-    members.sort(key=lambda positions: positions[0])
-    return [members[index] for index in np.random.default_rng(seed).permutation(len(members))]
+    # A draw for each row, so that one more link between two rows moves no others.
+    draws = np.random.default_rng(seed).random(len(families))
+    return sorted(members, key=lambda positions: draws[positions[0]])
 
 
 def hold_out(

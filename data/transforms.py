@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from data import buffers, colour, filters
+from data import colour, filters
 from data.draws import chance, sometimes, uniform, within
 from data.geometry import resample, warp
 from data.mixing import cut_holes, mix
@@ -33,7 +33,7 @@ def augment(pixels: Tensor, size: Size, augmentation: Augmentation) -> Tensor:
     a = augmentation
     if a == Augmentation(mixup=a.mixup, cutmix=a.cutmix) or not len(pixels):
         return resize(pixels, size)
-    out = buffers.empty((*pixels.shape[:2], *size), pixels.device)
+    out = torch.empty((*pixels.shape[:2], *size), device=pixels.device)
     step = math.ceil(CHUNK_BYTES / 4 / pixels[0].numel()) if pixels.is_cpu else len(pixels)
     step = max(step, torch.get_num_threads())
     for chunk, views in zip(pixels.split(step), out.split(step), strict=True):

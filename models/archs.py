@@ -27,6 +27,7 @@ class Arch:
     multiple: int = 1  # each side must be a multiple of this
     min_size: int = 32
     fixed_size: bool = False  # takes only size x size
+    frozen: int = 0  # first groups that its default recipe freezes and computes once
 
 
 def family(
@@ -39,16 +40,23 @@ def family(
     }
 
 
+def dinov2_row(name: str, width: int, depth: int, lr: float) -> Arch:
+    """The last three blocks are tuned."""
+    builder, weights = partial(dinov2, width, depth), f"hf:facebook/dinov2-{name}"
+    return Arch(
+        builder, weights, lr=lr, scratch_lr=3e-4, multiple=PATCH, min_size=PATCH, frozen=depth - 2
+    )
+
+
 HALF: dict[str, Any] = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
 RAW: dict[str, Any] = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
 NO_BATCHNORM: dict[str, Any] = {"lr": 1e-4, "scratch_lr": 3e-4}
-DINOV2: dict[str, Any] = {"multiple": PATCH, "min_size": PATCH, "scratch_lr": 3e-4}
 VIT: dict[str, Any] = {"lr": 5e-5, "scratch_lr": 3e-4, "min_size": 224, "fixed_size": True}
 
 ARCHS: dict[str, Arch] = {
-    "dinov2_small": Arch(partial(dinov2, 384, 12), "hf:facebook/dinov2-small", lr=1.5e-4, **DINOV2),
-    "dinov2_base": Arch(partial(dinov2, 768, 12), "hf:facebook/dinov2-base", lr=1e-4, **DINOV2),
-    "dinov2_large": Arch(partial(dinov2, 1024, 24), "hf:facebook/dinov2-large", lr=5e-5, **DINOV2),
+    "dinov2_small": dinov2_row("small", 384, 12, lr=7e-5),
+    "dinov2_base": dinov2_row("base", 768, 12, lr=5e-5),
+    "dinov2_large": dinov2_row("large", 1024, 24, lr=3e-5),
     "pnasnet5large": Arch(pnasnet5large, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
     "nasnetalarge": Arch(nasnetalarge, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
     "inception_resnet_v2": Arch(inception_resnet_v2, "tf_in1k", 299, min_size=75, **HALF),

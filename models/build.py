@@ -27,6 +27,9 @@ class ModelOptions(Options):
         "linear", "one layer; an MLP on the 1000 ImageNet outputs; or average and max pooling"
     )
     dropout: float = option(0.0, "dropout before the head's last layer", low=0, high=0.99)
+    patch_drop: float = option(
+        0.0, "share of a ViT's patches left out in training", low=0, high=0.9
+    )
 
 
 def chosen_weights(options: ModelOptions) -> str:
@@ -67,7 +70,9 @@ def build_model(
     list(backbone.groups.values())[-1].add_module("pool", pool)
     head = HEADS[options.head](features, outputs, options.dropout)
     mean, std = statistics or (for_bands(mean, bands), for_bands(std, bands))
-    return Network(backbone.groups | {"head": head}, mean, std)
+    model = Network(backbone.groups | {"head": head}, mean, std)
+    model.patch_drop = options.patch_drop
+    return model
 
 
 def for_bands(rgb: Sequence[float], bands: int) -> list[float]:

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from models.archs import Arch, find_arch
-from models.build import ModelOptions, has_weights
+from models.build import ModelOptions, chosen_weights, has_weights
 from utils.errors import require
 from utils.optim import OptimOptions
 from utils.options import Size
 
-# DINOv2 trains on a budget, counted in pixels: small sets get larger images and more epochs.
-PIXELS_AN_EPOCH, PIXELS_IN_ALL = 1e8, 3e8
-SMALLEST_SIDE, USUAL_SIDE, FEWEST_EPOCHS, MOST_EPOCHS = 112, 137, 3, 10
-WIDEST_ASPECT = 4
+# The recipe on cached features has a budget in pixels: small sets get larger images, more epochs.
+PIXELS_AN_EPOCH, PIXELS_IN_ALL = 1e8, 2.5e8
+SMALLEST_SIDE, USUAL_SIDE, FEWEST_EPOCHS, MOST_EPOCHS = 112, 172, 3, 10
+WIDEST_ASPECT, HEAD_LR = 4, 1e-3
 
 
 def fit_size(arch: Arch, size: tuple[float, float]) -> Size:
@@ -38,28 +38,31 @@ def choose_size(options: ModelOptions, wanted: Size | None, own: Size, images: i
     side = min(math.sqrt(own[0] * own[1]), arch.size)
     if has_weights(options):  # Pretrained filters see little in a thumbnail.
         side = max(side, SMALLEST_SIDE)
-        if options.arch.startswith("dinov2"):
+        if arch.frozen:
             side = min(side, max(USUAL_SIDE, math.sqrt(PIXELS_AN_EPOCH / images)))
     stretch = math.sqrt(min(max(own[1] / own[0], 1 / WIDEST_ASPECT), WIDEST_ASPECT))
     return fit_size(arch, (side / stretch, side * stretch))
 
 
 def default_recipe(
-    options: ModelOptions, optim: OptimOptions, size: Size, images: int
+    options: ModelOptions, optim: OptimOptions, size: Size, images: int, bands: int
 ) -> dict[str, Any]:
     """Option values by name. What the user typed goes over them."""
     arch = find_arch(options.arch)
     scale = 10 if optim.optimizer == "sgd" else 1  # The table's rates are for adaptive steps.
     if not has_weights(options):
         return {"lr": arch.scratch_lr * scale}
-    if not options.arch.startswith("dinov2"):
-        return {"lr": arch.lr * scale, "head_boost": max(1.0, 2e-3 / arch.lr)}
+    is_torchvision_tag = chosen_weights(options).isupper() and not arch.weights.isupper()
+    lr = Arch.lr if is_torchvision_tag else arch.lr
+    recipe = {"lr": lr * scale, "head_boost": max(1.0, HEAD_LR / lr)}
+    if not arch.frozen or bands > 3:  # Further bands are learned in the first layer.
+        return recipe
     epochs = round(PIXELS_IN_ALL / (images * size[0] * size[1]))
-    return {
-        "lr": arch.lr * scale,
+    return recipe | {
         "augment": "none",
+        "patch_drop": 0.5,
+        "freeze": arch.frozen,
+        "head_epochs": 3,
         "epochs": min(max(epochs, FEWEST_EPOCHS), MOST_EPOCHS),
-        "freeze": 9,
-        "layer_decay": 0.85,
-        "head_boost": 5.0,
+        "best_by": "loss",
     }

@@ -29,7 +29,7 @@ class Stem(nn.Module):
 
 
 class TokenLinear(nn.Linear):
-    """On a CPU this runs as a 1x1 convolution, for oneDNN's kernels: on AMD chips, twice as fast."""
+    """On a CPU, a 1x1 convolution: oneDNN uses AVX-512 on AMD chips, where MKL does not."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu or torch.compiler.is_exporting():

@@ -8,6 +8,14 @@ import torch
 from torch import Tensor, nn
 
 
+def drop_patches(tokens: Tensor, share: float) -> Tensor:
+    """Keep the class token, and other random patches of each image [B, 1 + patches, C]."""
+    draws = torch.rand(tokens.shape[:2], device=tokens.device)
+    draws[:, 0] = -1
+    kept = draws.argsort(1)[:, : max(2, round(tokens.shape[1] * (1 - share)))]
+    return tokens.take_along_dim(kept[..., None], dim=1)
+
+
 class Network(nn.Module):
     """Takes images in 0-1 and normalises them itself. The last group is the head.
 
@@ -23,6 +31,7 @@ class Network(nn.Module):
         super().__init__()
         self.groups = nn.ModuleDict(groups)
         self.frozen: set[str] = set()
+        self.patch_drop = 0.0  # of a transformer's patches, left out of its trained blocks
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
@@ -35,7 +44,10 @@ class Network(nn.Module):
         if x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
         groups = list(self.groups.values())
+        may_drop = self.patch_drop > 0
         for group in groups[start:stop]:
+            if may_drop and group.training and x.ndim == 3:
+                x, may_drop = drop_patches(x, self.patch_drop), False
             x = group(x, *context) if group is groups[-1] else group(x)
         return x
 

@@ -12,6 +12,7 @@ END
 catnet=(
   --image-size "${SIZE:-128}" --search thorough --proposals 2000 --batch-size 128
   --lr "${LR:-1e-4}" --epochs "${EPOCHS:-15}" --mining-rounds 2 --box-epochs 60
+  --scored-images 100
 )
 # Any other name, such as dinov2_small, is a trunk for the report's future work.
 shared_trunk=(${SIZE:+--image-size "$SIZE"} ${LR:+--lr "$LR"} ${EPOCHS:+--epochs "$EPOCHS"})

@@ -9,7 +9,7 @@ read -ra archs <<< "${ARCHS:-resnet34 resnet50 resnet152 densenet161 resnext101_
 small=${archs[0]}
 medium=${archs[1]:-$small}
 large=("${archs[@]:2}")
-[ "${#large[@]}" -gt 0 ] || large=("${archs[@]}")
+[ "${#large[@]}" -gt 1 ] || large=("${archs[@]}")
 epochs=${EPOCHS:-14}  # Restarts after 2 and 6 epochs make 14 the end of a period.
 need_data <<'END'
 Get "Intel Image Classification" from Kaggle, and lay it out as

@@ -9,6 +9,9 @@ need_data <<'END'
 Get "Game of Deep Learning: Ship datasets" from Analytics Vidhya or Kaggle, and lay it out as
   train/train.csv   train/images/*.jpg   test*.csv   sample_submission*.csv
 END
+test=("$DATA"/test*.csv)
+sample=("$DATA"/sample_submission*.csv)
+ls "$DATA/train/train.csv" "${test[0]}" "${sample[0]}" > /dev/null  # Fail now, not after training.
 
 recipe=(
   --data "$DATA/train/train.csv" --val-share 0.12
@@ -28,5 +31,4 @@ for arch in $ARCHS; do
 done
 
 podium compare "${runs[@]}" --output "$OUT/comparison.json"
-podium predict "${runs[@]}" --data "$DATA"/test*.csv --like "$DATA"/sample_submission*.csv \
-  --output "$OUT/submission.csv"
+podium predict "${runs[@]}" --data "${test[0]}" --like "${sample[0]}" --output "$OUT/submission.csv"

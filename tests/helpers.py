@@ -43,9 +43,7 @@ def make_voc(folder, train=20, val=6):
         image, objects = Image.fromarray(photo((128, 128, 128), generator, (72, 96))), ""
         left = generator.permutation([2, 50])
         for name, x in zip(("disc", "box")[: 1 + (index % 4 > 0)], left, strict=False):
-            width, height, y = generator.integers(24, 42, 2).tolist() + [
-                int(generator.integers(2, 28))
-            ]
+            width, height, y = generator.integers((24, 24, 2), (42, 42, 28)).tolist()
             pen, corners = ImageDraw.Draw(image), (x, y, x + width - 1, y + height - 1)
             pen.rectangle(corners, "red") if name == "box" else pen.ellipse(corners, "blue")
             tags = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)

@@ -110,7 +110,8 @@ def test_compare_fits_a_blend_that_predict_uses(photos, trained, second, tmp_pat
     )
     assert table[f"{trained} + TTA"]["loss"] != table[str(trained)]["loss"]
     one, other = (
-        shares(tmp_path / "p.csv", run, "--data", photos, "--tta", 2) for run in (trained, second)
+        shares(tmp_path / "p.csv", run, "--data", photos, "--tta", result["tta"])
+        for run in (trained, second)
     )
     blended = shares(tmp_path / "p.csv", second, trained, "--data", photos, "--blend", blend)
     powers = np.array(result["weights"]) / result["temperature"]

@@ -153,7 +153,8 @@ def test_two_machines_resume_after_one_is_killed_even_in_swapped_roles(photos, t
     kill(second)
     first.communicate(timeout=60)
     assert first.returncode and not (tmp_path / "a/summary.json").exists()
-    assert "continuing after" in [finish(agent) for agent in agents("b", "a")][0]
+    said, _ = map(finish, agents("b", "a"))
+    assert "continuing after" in said
     assert_same_run(tmp_path / "whole", tmp_path / "b")
 
 

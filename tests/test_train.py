@@ -24,7 +24,9 @@ from tests.helpers import (
     train,
     weights,
 )
+from utils.files import held_folder
 from utils.predictions import Predictions
+from utils.run import new_folder
 
 TWO_COLOURS = {name: COLOURS[name] for name in ("blue", "red")}
 
@@ -170,7 +172,7 @@ def test_folds_predict_every_row_once_out_of_fold(photos, tmp_path):
     assert shares[0] == pytest.approx(np.mean(shares[1:]), abs=0.01)
 
 
-def test_a_class_seen_only_in_the_fourth_band_is_learned(pretrained, tmp_path):
+def test_a_class_seen_only_in_the_fourth_band_is_learned(pretrained, tmp_path, fails):
     generator = np.random.default_rng(0)
     for name, infrared in {"forest": 2400, "river": 1800}.items():
         (tmp_path / "data" / name).mkdir(parents=True)
@@ -187,6 +189,17 @@ def test_a_class_seen_only_in_the_fourth_band_is_learned(pretrained, tmp_path):
     )
     assert read_json(four / "summary.json")["val"]["accuracy"] == 1
     assert read_json(three / "summary.json")["val"]["accuracy"] < 0.8
+    frozen = (
+        "--data",
+        tmp_path / "data",
+        *TINY,
+        *flags,
+        "--freeze",
+        1,
+        "--output-dir",
+        tmp_path / "x",
+    )
+    assert "only 3 of the 5 bands" in fails(*frozen)
     assert weights(four)["groups.head.out.bias"].shape == (1,)
     assert weights(four)["mean"].flatten() * 65535 == pytest.approx(
         [1100, 1000, 900, 2100], rel=0.02
@@ -266,3 +279,30 @@ def test_only_the_demo_does_without_its_weights(photos, tmp_path, fails, monkeyp
     assert "digits" in said and "starts at random" in said and "augmentation: none" in said
     (run,) = (tmp_path / "runs").glob("resnet18-*")
     assert read_json(run / "config.json")["classes"] == list("0123456789")
+
+
+def test_floats_on_another_scale_are_named_not_misread(photos, trained, tmp_path, fails):
+    pixels = np.array(Image.open(photos / "red/red0_0.png"), np.float32)
+    tifffile.imwrite(tmp_path / "raw.tif", pixels, photometric="rgb")
+    tifffile.imwrite(tmp_path / "unit.tif", pixels / 255, photometric="rgb")
+    message = fails("predict", trained, "--data", tmp_path, "--output", tmp_path / "p.csv")
+    assert "raw.tif has float pixels from 0 to 255" in message
+    assert [row["label"] for row in read_csv(tmp_path / "p.csv")] == ["", "red"]
+
+
+def test_groups_of_a_given_validation_table_are_not_trained_on(photos, tmp_path):
+    rows = [
+        f"{p.name},{p.parent.name},p{p.stem.split('_')[1]}" for p in sorted(photos.rglob("*.png"))
+    ]
+    for name, part in {"val": rows[:2], "train": rows[2:]}.items():
+        (tmp_path / f"{name}.csv").write_text("\n".join(["image,label,patient", *part]))
+    flags = "--val-data", tmp_path / "val.csv", "--image-dir", photos, "--group-column", "patient"
+    listed = read_json(train(tmp_path / "train.csv", tmp_path / "run", *flags) / "split.json")
+    assert len(listed["train"]) == 48 - 2 * 3
+
+
+def test_two_runs_never_share_a_folder(photos, tmp_path, fails, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({new_folder("net") for _ in range(3)}) == 3
+    with held_folder(tmp_path / "run"):
+        assert "another process" in fails("--data", photos, *TINY, "--output-dir", tmp_path / "run")

@@ -140,7 +140,9 @@ def _advice(error: Exception) -> str | None:
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY):
-        return "out of memory: lower --batch-size, and raise --accumulate to keep the same updates"
+        return (
+            "out of memory: lower --batch-size (in train, --accumulate keeps the updates the same)"
+        )
     if "more than 1 value per channel" in str(error):
         return "this network's BatchNorm needs a --batch-size of at least 2"
     if isinstance(error, OSError) and error.filename:

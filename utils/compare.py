@@ -46,6 +46,12 @@ def common_rows(runs: Mapping[str, Predictions]) -> list[str]:
     return base.ids
 
 
+def _aligned(runs: Mapping[str, Predictions]) -> list[Predictions]:
+    ids = common_rows(runs)
+    require(len(ids) > 1, "one held-out image is too few to compare on")
+    return [predictions.select(ids) for predictions in runs.values()]
+
+
 def fit_weights(parts: Sequence[Predictions]) -> np.ndarray:
     """A positive weight for each part, by log loss. Their sum is the inverse of a temperature."""
     logits = torch.tensor(np.stack([part.logits for part in parts], -1)).double()  # [N, K, parts]
@@ -121,29 +127,31 @@ def compare_runs(
     common_classes(list(runs.values()))
     plain = stored(options.split)
     ids = common_rows(plain)
-    require(len(ids) > 1, "one held-out image is too few to compare on")
     augmented, rows = with_tta(options.split), {}
     for name in plain:
         rows[name] = plain[name].select(ids)
         if name in augmented:
             rows[f"{name} + TTA"] = augmented[name].select(ids)
-    parts = [augmented.get(name, plain[name]).select(ids) for name in plain]
-    suffix = " + TTA" if augmented else ""
-    if len(plain) > 1:
-        rows["mean of logits"] = blend([rows[name] for name in plain])
-        rows[f"mean of logits{suffix}"] = blend(parts)
-    if options.split == "test":
-        fitting = with_tta("val") or stored("val")
-        fitting_ids = common_rows(fitting)
-        weights = fit_weights([part.select(fitting_ids) for part in fitting.values()])
-        rows[f"fitted blend{suffix}"] = blend(parts, weights.tolist())
-    else:
-        weights = fit_weights(parts)
-        rows[f"fitted blend{suffix}"] = cross_fitted_blend(parts)
+    blends = {}  # views -> the weights, and their loss on validation
+    for views, suffix, scored in ((1, "", plain), (options.tta, " + TTA", augmented)):
+        if not scored:
+            continue
+        parts = fitting = _aligned(scored)
+        if options.split == "test":
+            fitting = _aligned((with_tta("val") if suffix else {}) or stored("val"))
+        weights, out_of_fold = fit_weights(fitting), cross_fitted_blend(fitting)
+        blends[views] = weights, out_of_fold.scores()["loss"]
+        if len(parts) > 1:
+            rows[f"mean of logits{suffix}"] = blend(parts)
+        rows[f"fitted blend{suffix}"] = (
+            out_of_fold if parts is fitting else blend(parts, weights.tolist())
+        )
+    views = min(blends, key=lambda views: blends[views][1])  # A mirror can hurt, as with digits.
+    weights = blends[views][0]
     reference = max(plain, key=lambda name: rows[name].scores()["f1"])
     return {
         "runs": [identity(run) for run in runs.values()],
-        "tta": options.tta if augmented else 1,
+        "tta": views,
         "rows": len(ids),
         "reference": reference,
         "table": score_table(rows, reference),
@@ -185,7 +193,8 @@ def describe_comparison(result: dict[str, Any]) -> str:
         )
     weights = ", ".join(f"{weight:.2f}" for weight in result["weights"])
     lines.append(
-        f"{result['rows']} held-out rows. Blend weights {weights}, temperature "
-        f"{result['temperature']:.2f}; no row is scored by weights that it helped to fit."
+        f"{result['rows']} held-out rows. The blend: weights {weights}, temperature "
+        f"{result['temperature']:.2f}, {result['tta']} view(s).\n"
+        "No row is scored by weights that it helped to fit."
     )
     return "\n".join(lines)

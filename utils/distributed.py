@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from utils.errors import UserError, require
+from utils.memory import keep_freed_memory
 from utils.options import Options, option
 
 Result = TypeVar("Result")
@@ -146,6 +147,8 @@ def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
         torch.backends.cudnn.benchmark = True
         if not torch.cuda.is_bf16_supported(including_emulation=False):
             half = torch.float16
+    else:
+        keep_freed_memory()
     if world_size > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=TIMEOUT)
     amp = on_gpu if options.amp is None else options.amp

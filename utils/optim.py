@@ -28,14 +28,18 @@ class OptimOptions(Options):
 
 class Diverged(UserError):
     def __init__(self, runtime: Runtime) -> None:
-        remedy = "lower --lr, set --clip 1" + (", or pass --no-amp" if runtime.amp else "")
+        remedy = "lower --lr" + (", or pass --no-amp" if runtime.amp else "")
         super().__init__(f"training diverged (the values are no longer finite): {remedy}")
 
 
 def _optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> torch.optim.Optimizer:
     if options.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=options.momentum, fused=True)
-    if options.optimizer == "rmsprop":  # torch has no fused form
+        sgd = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
+        # The fused kernel would leave the momentum uninitialised if the first step were dropped.
+        for parameter in (p for group in groups for p in group["params"] if options.momentum):
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
+    if options.optimizer == "rmsprop":  # not fused, so under AMP the scaler waits for the GPU
         return torch.optim.RMSprop(groups, alpha=options.momentum)
     adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, betas=(options.momentum, 0.999), fused=True)

@@ -48,6 +48,10 @@ class Progress:
     def stage_history(self) -> list[Record]:
         return self.history[len(self.history) - self.epoch :]
 
+    def stage_losses(self) -> list[float]:
+        """On validation, or on training where there is none."""
+        return [r["val_loss" if "val_loss" in r else "train_loss"] for r in self.stage_history()]
+
     def draws(self, stage: Stage) -> np.ndarray:
         """This epoch's rows in order, the same on every rank."""
         rows = stage.rows if self.rows is None else self.rows.numpy()
@@ -67,7 +71,7 @@ class Progress:
         losses, rows = self.row_losses.numpy(), draws[kept]
         latest = self.measures["loss"].numpy()[kept]
         losses[rows] = np.where(losses[rows] > 0, (losses[rows] + latest) / 2, latest)
-        record = {
+        record: Record = {
             "epoch": len(self.history) + 1,
             "stage": stage.name,
             "lr": lr,

@@ -5,8 +5,9 @@ import pickle
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from utils.distributed import Runtime
 from utils.errors import UserError, require, some_of
-from utils.files import PARTIAL, atomic_write, write_json
+from utils.files import PARTIAL, atomic_write, held_folder, write_json
 from utils.options import Options, flag, option
 from utils.predictions import Predictions
 
@@ -68,9 +69,14 @@ def common_classes(runs: Sequence["Run"]) -> list[str]:
 
 
 def new_folder(name: str) -> Path:
+    """Made here, so that runs which start in the same second get a folder each."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    taken = len(list(Path("runs").glob(f"{stem}*")))
-    return Path("runs", f"{stem}-{taken + 1}" if taken else stem)
+    for number in count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
 
 
 @dataclass(frozen=True)
@@ -81,20 +87,27 @@ class Run:
     runtime: Runtime
 
     @classmethod
-    def claim(cls, options: RunOptions, name: str, runtime: Runtime) -> Self:
-        """Choose the folder, and refuse a used one. Nothing is written yet."""
+    @contextmanager
+    def claim(cls, options: RunOptions, name: str, runtime: Runtime) -> Iterator[Self]:
+        """Hold a folder to write a run into, or refuse it. After a signal, say how to go on."""
         require(options.output_dir or not options.resume, "--resume needs the run's --output-dir")
-        run = cls(options.output_dir or runtime.broadcast(new_folder(name)), runtime)
-        require(not run.folder.is_file(), f"--output-dir {run.folder} is a file")
-        if any(runtime.gather((run.folder / CONFIG).exists() and run.config)):
-            require(
-                options.resume,
-                f"{run.folder} already holds a run: pass --resume, or another --output-dir",
-            )
-        else:
-            for file in (METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT):
-                require(not run.has(file), f"{run.folder / file} is in the way of a new run")
-        return run
+        folder = options.output_dir or runtime.broadcast(runtime.is_main and new_folder(name))
+        require(not folder.is_file(), f"--output-dir {folder} is a file")
+        run = cls(folder, runtime)
+        with held_folder(folder) if runtime.is_main else nullcontext():
+            if any(runtime.gather((folder / CONFIG).exists() and run.config)):
+                used = f"{folder} already holds a run: choose another --output-dir"
+                require(options.resume, f"{used}, or continue that run with --resume")
+            else:
+                for file in (METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT):
+                    require(not run.has(file), f"{folder / file} is in the way of a new run")
+            try:
+                yield run
+            except KeyboardInterrupt:
+                if (folder / CONFIG).exists():
+                    flags = shlex.join(["--output-dir", str(folder), "--resume"])
+                    runtime.say(f"\nstopped. To continue, repeat the command with: {flags}")
+                raise
 
     @classmethod
     def open(cls, folder: Path, task: str, runtime: Runtime) -> Self:
@@ -105,13 +118,19 @@ class Run:
 
     def _continues(self, config: dict[str, Any]) -> bool:
         """Whether there is work here to continue. Work with another configuration is refused."""
-        started = (self.folder / SUMMARY).exists() or any(self.folder.glob(f"**/{CHECKPOINT}"))
+        started = any(
+            any(self.folder.glob(name)) for name in (SUMMARY, CHECKPOINT, f"fold-*/{CHECKPOINT}")
+        )
         for stored in filter(None, self.runtime.gather(self.config if started else None)):
             differences = "; ".join(_differences(stored, config))
             require(not differences, f"cannot resume {self.folder}: {differences}")
         return started
 
     def is_finished(self, config: dict[str, Any]) -> bool:
+        configs = self.runtime.gather(config)
+        for rank, theirs in enumerate(configs):
+            differences = "; ".join(_differences(configs[0], theirs))
+            require(not differences, f"rank {rank} has another job than rank 0: {differences}")
         self._continues(config)
         if finished := self.has(REPORT):
             self.runtime.say(f"{self.folder} has finished already: see {self.folder / REPORT}")
@@ -123,16 +142,6 @@ class Run:
         if self.runtime.is_main:
             for leftover in self.folder.glob(f"{PARTIAL}*"):
                 leftover.unlink()
-
-    @contextmanager
-    def resumable(self) -> Iterator[None]:
-        """Says how to go on after a signal."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            flags = shlex.join(["--output-dir", str(self.folder), "--resume"])
-            self.runtime.say(f"\nstopped and saved. To continue, repeat the command with: {flags}")
-            raise
 
     def has(self, name: str) -> bool:
         """Whether any machine has the file. All ranks must ask together."""

@@ -119,7 +119,9 @@ def growing_sizes(
     return tuple(fit((round(size[0] * share), round(size[1] * share))) for share in shares)
 
 
-def classifier_stages(main: Stage, options: TrainOptions, refit_rows: np.ndarray) -> list[Stage]:
+def classifier_stages(
+    main: Stage, options: TrainOptions, refit_rows: np.ndarray, sampler: Sampler
+) -> list[Stage]:
     """Head only, the main stage, and a refit: those that have epochs."""
     head = replace(
         main,
@@ -127,6 +129,7 @@ def classifier_stages(main: Stage, options: TrainOptions, refit_rows: np.ndarray
         epochs=options.head_epochs,
         rates=(0.0,) * (len(main.rates) - 1) + (options.head_lr,),
         schedule=Schedule(),
+        sampler=sampler,
         augmented=main.augmented and options.augment_head,
         sizes=(),
     )
@@ -139,8 +142,17 @@ def classifier_stages(main: Stage, options: TrainOptions, refit_rows: np.ndarray
         rates=tuple(rate * options.refit_share for rate in stages[-1].rates),
         schedule=Schedule(schedule="cosine"),
         rows=refit_rows,
+        sampler=sampler,
         val_rows=refit_rows[:0],
         sizes=(),
         best_by=None,
     )
     return [*stages, refit] if refit.epochs else stages
+
+
+def require_bands_learned(stages: Sequence[Stage], bands: int, remedy: str) -> None:
+    """A pretrained first layer starts blind to the bands after the third."""
+    require(
+        bands <= 3 or any(stage.rates[0] for stage in stages),
+        f"with a frozen first layer, only 3 of the {bands} bands would count: {remedy}",
+    )

@@ -52,7 +52,7 @@ def test_catnets_samples_and_periods_follow_the_report(data):
     outputs = torch.zeros(len(samples.train), 6)
     outputs[:, 1] = torch.arange(len(outputs)) - len(outputs) + 9.0  # The last rows are hardest.
     mined, negatives = mining.mine(outputs), samples.train[samples.kinds[samples.train] > 0]
-    assert set(mined) == {*samples.wanted(samples.train), *negatives[-2 * kinds[0] :]}
+    assert set(mined) == {*samples.wanted(samples.train), *negatives[-(kinds[0] // 2) :]}
     assert (samples.kinds[mining.sampler(mined, *position)] > 0).mean() == pytest.approx(2 / 3)
 
 

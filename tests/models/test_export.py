@@ -41,7 +41,7 @@ def test_an_unknown_format_is_refused(tmp_path):
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"podium-vision\[onnx\]"):
+    with pytest.raises(UserError, match="the onnx extra"):
         export_model(small_cnn(), (8, 8), {"channels": 4}, tmp_path / "model.onnx")
 
 

@@ -23,12 +23,12 @@ def test_an_overflow_drops_the_step_and_many_stop_the_run(name):
     model, images = build_model(ModelOptions("tiny_cnn"), 2), torch.rand(4, 3, 8, 8)
     runtime = Runtime(torch.device("cpu"), torch.bfloat16)
     updater = Updater(model, dict.fromkeys(model.groups, 0.01), OptimOptions(name), runtime)
-    take_step(updater, images)
     before = {k: v for k, v in copy.deepcopy(model.state_dict()).items() if v.is_floating_point()}
     updater.check(take_step(updater, images * torch.inf))
     assert all(torch.equal(value, model.state_dict()[key]) for key, value in before.items())
     take_step(updater, images)
     assert not torch.equal(before["groups.stem.conv.weight"], model.groups["stem"].conv.weight)
+    assert all(parameter.abs().max() < 10 for parameter in model.parameters())
     with pytest.raises(Diverged, match="--no-amp"):
         for _ in range(16):
             updater.check(take_step(updater, images * torch.inf))
