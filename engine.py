@@ -194,6 +194,6 @@ def range_test(model: Network, stage: Stage, loader: Loader, run: Run, seed: int
     ):
         while not progress.stage_is_over(stage) and not has_blown_up(losses):
             train_one_epoch(wrapped, stage, loader, updater, progress, board)
-            losses.append(progress.end_epoch(stage, updater.main_rate, {})["train_loss"])
+            losses.append(progress.end_epoch(stage, {})["train_loss"])
             bar.update()
     return losses

@@ -168,8 +168,9 @@ def _wants_probability(title: str, values: set[str], classes: Sequence[str]) -> 
     if _PROBABILITY_TITLE.search(words(title)):
         return True
     fractions = [value for value in values.difference(classes) if _FRACTION.fullmatch(value)]
-    # With more than two classes, 0.0 and 1.0 are only whole numbers that pandas has written.
-    return any(len(classes) == 2 or not loosely(value).isdigit() for value in fractions)
+    # With more than two classes, or codes such as 1 and 2, "1.0" is only how pandas writes 1.
+    coded = len(classes) > 2 or (all(map(str.isdigit, classes)) and "0" not in classes)
+    return any(not (coded and loosely(value).isdigit()) for value in fractions)
 
 
 def _codes(path: Path, values: set[str], classes: Sequence[str]) -> Sequence[str]:

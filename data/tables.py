@@ -94,7 +94,7 @@ def read_table(
     def is_image(cell: str) -> bool:  # "a.jpg" is an id even when its file is missing.
         return bool(cell and (has_image_suffix(cell) or is_id(cell)))
 
-    text = _read_text(path, encoding)
+    text = read_text(path, encoding)
     try:
         delimiter = _find_delimiter(text, is_id)
         rows = list(_split(text, delimiter))
@@ -118,7 +118,7 @@ def read_table(
     return table
 
 
-def _read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:

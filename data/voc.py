@@ -1,6 +1,5 @@
 """Reads the PASCAL VOC layout: JPEGImages/, Annotations/ and the lists in ImageSets/Main/."""
 
-import codecs
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from data.decode import BadImage, probe, starts_like_image
+from data.tables import read_text
 from utils.errors import UserError, require, some_of
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -148,9 +148,7 @@ def _split_names(year: Path) -> list[str]:
 
 
 def _read_ids(path: Path, annotated: set[str]) -> list[str]:
-    raw = path.read_bytes()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    text = read_text(path)
     lines = [_spelling(line.strip()) for line in text.splitlines() if line.strip()]
     # A line such as "photo 1" may be a whole id.
     ids = [line if line in annotated else SECOND_COLUMN.sub("", line) for line in lines]

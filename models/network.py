@@ -58,7 +58,7 @@ class Network(nn.Module):
     def digest(self, stop: int) -> str:
         """Changes whenever the output of the first `stop` groups could."""
         prefix = nn.ModuleList(list(self.groups.values())[:stop])
-        digest = hashlib.sha256(repr(prefix).encode())
+        digest = hashlib.sha256(repr([type(layer) for layer in prefix.modules()]).encode())
         for tensor in (self.mean, self.std, *prefix.state_dict().values()):
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()

@@ -1,9 +1,11 @@
 """Two ranks under torchrun, on CPUs."""
 
+import numpy as np
 import torch
 
-from tests.helpers import TINY, finish, make_classes, read_json, start, train, weights
+from tests.helpers import TINY, finish, make_classes, read_csv, read_json, start, train, weights
 from tests.test_detect import SHARED
+from utils.predictions import Predictions
 
 
 def test_two_ranks_take_the_steps_of_one_with_twice_the_batch(photos, pretrained, tmp_path):
@@ -46,10 +48,12 @@ def test_layers_unfrozen_later_stay_in_step_and_scores_do_not_depend_on_ranks(
         2,
     )
     predict += "--probabilities", "--device", "cpu", "--output"
-    one = finish(start(*predict, tmp_path / "one.csv"))
+    finish(start(*predict, tmp_path / "one.csv"))
     finish(start(*predict, tmp_path / "two.csv", ranks=2))
     assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "two.csv").read_bytes()
-    assert f"loss {read_json(run / 'summary.json')['val']['loss']:.4f}" in one
+    stored = Predictions.load(run / "val.npz")
+    shares = [[float(row[name]) for name in stored.classes] for row in read_csv(tmp_path / "one.csv")]
+    np.testing.assert_allclose(shares, stored.probabilities, atol=1e-5)
 
 
 def test_too_few_images_for_the_ranks_is_said_once(tmp_path):

@@ -39,7 +39,7 @@ class Checkpoint:
 
     def end_epoch(self, stage: Stage, scores: dict[str, float], outputs: Tensor | None) -> Record:
         assert self.updater
-        record = self.progress.end_epoch(stage, self.updater.main_rate, scores)
+        record = self.progress.end_epoch(stage, scores)
         if self.progress.best_epoch == record["epoch"]:
             weights = self.updater.scored.state_dict()
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}

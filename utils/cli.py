@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import io
 import os
 import shlex
 import sys
@@ -152,6 +153,8 @@ def _advice(error: Exception) -> str | None:
 
 def run_command(commands: Mapping[str, Command], argv: Sequence[str]) -> int:
     """The exit status: 0, 1 after an error, or 130 after a signal."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may not fit the terminal's code.
+        sys.stdout.reconfigure(errors="replace")
     try:
         command, flags = parse(argv, commands)
         with interrupts.caught(), open_runtime(flags.over(DeviceOptions())) as runtime:

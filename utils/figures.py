@@ -114,8 +114,8 @@ def measures_of(histories: Sequence[History]) -> list[str]:
 
 
 def measure_title(measure: str) -> str:
-    special = {"f1": "Weighted F1", "ap": "AP", "map": "mAP", "iou": "IoU"}
-    return special.get(measure, measure.replace("_", " ").capitalize())
+    title = measure.replace("_", " ").capitalize()
+    return title.replace("F1", "Weighted F1").replace("Ap50", "AP50").replace("Iou", "IoU")
 
 
 def _plot_epochs(axes: Axes, histories: Sequence[History], key: str, colour: str) -> bool:

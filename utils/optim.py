@@ -12,6 +12,7 @@ from utils.errors import UserError
 from utils.options import Options, option
 
 Model = TypeVar("Model", bound=nn.Module)
+BATCH_NORMS, NORM_STEPS = (nn.BatchNorm1d, nn.BatchNorm2d), 10
 # Each overflow halves the loss scale, so sixteen in a row take it from the first to the least.
 FIRST_SCALE, LEAST_SCALE = 2.0**12, 2.0**-4
 
@@ -45,11 +46,6 @@ def _optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> torch.opt
     return adam(groups, betas=(options.momentum, 0.999), fused=True)
 
 
-def _moving_statistics(model: nn.Module) -> list[Tensor]:
-    norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    return [b for m in norms if m.training for b in m.buffers() if b.is_floating_point()]
-
-
 class Updater(Generic[Model]):
     """Trains the layer groups in `peaks`, each at its own rate. Only `check` waits for a GPU."""
 
@@ -68,7 +64,9 @@ class Updater(Generic[Model]):
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, FIRST_SCALE, enabled=bool(runtime.amp)
         )
-        self.statistics = _moving_statistics(model) if runtime.amp else []
+        self.norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and m.training]
+        moving = [b for norm in self.norms for b in norm.buffers() if b.is_floating_point()]
+        self.statistics = moving if runtime.amp else []
         self.last_finite: Tensor | None = None
         self.scored = copy.deepcopy(model) if options.ema else model  # is validated and kept
 
@@ -80,15 +78,14 @@ class Updater(Generic[Model]):
     def rates(self) -> dict[str, float]:
         return {group["name"]: group["lr"] for group in self.optimizer.param_groups}
 
-    @property
-    def main_rate(self) -> float:
-        """The rate of the last trained group before the head, or of the head when it is alone."""
-        return list(self.rates.values())[-2:][0]
-
     def begin(self, share: float, floor: float) -> None:
         """Start an update at `share` of the peak rates."""
         for group in self.optimizer.param_groups:
             group["lr"] = max(group["peak"] * share, floor)
+        # Statistics start as a plain mean of the batches so far, or short runs would score with
+        # mostly their initial values.
+        for norm in self.norms:
+            norm.momentum = 1 / min(self.steps + 1, NORM_STEPS)
         if self.statistics:
             self.last_finite = torch.cat(self.statistics)
 

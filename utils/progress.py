@@ -64,17 +64,20 @@ class Progress:
             for name, values in share.items():
                 self.measures[name] = self.measures.get(name, 0) + values
 
-    def end_epoch(self, stage: Stage, lr: float, scores: dict[str, float]) -> Record:
+    def end_epoch(self, stage: Stage, scores: dict[str, float]) -> Record:
         draws = self.draws(stage)
         finite = self.measures["loss"].isfinite()  # Under AMP a step may have been dropped.
         kept = finite.numpy() & (draws >= 0)
         losses, rows = self.row_losses.numpy(), draws[kept]
         latest = self.measures["loss"].numpy()[kept]
         losses[rows] = np.where(losses[rows] > 0, (losses[rows] + latest) / 2, latest)
+        # The rate in the middle of the epoch, of the last group before the head that is trained.
+        peak = [rate for rate in stage.rates if rate][-2:][0]
+        share = stage.schedule.share(self.epoch + 0.5, stage.epochs, self.stage_losses())
         record: Record = {
             "epoch": len(self.history) + 1,
             "stage": stage.name,
-            "lr": lr,
+            "lr": max(peak * share, stage.schedule.min_lr),
             **{f"train_{k}": float(v[finite].double().mean()) for k, v in self.measures.items()},
             **{f"val_{name}": value for name, value in scores.items()},
             "seconds": round(self.seconds, 3),

@@ -13,7 +13,7 @@ from utils.metrics import class_scores
 from utils.predictions import Predictions
 
 SHOWN_MISTAKES = 16
-LABEL_ERROR_MARGIN = 0.75  # the prediction's probability less the label's
+LABEL_ERROR_MARGIN = 0.9  # the prediction's probability less the label's
 HEAT_COLOURS = np.array(
     [(10, 10, 60), (110, 30, 130), (225, 70, 60), (250, 170, 20), (255, 255, 170)]
 )
@@ -66,7 +66,7 @@ def classification_report(
         ]
     return html.page(
         name,
-        _describe(config, summary, histories),
+        _describe(config, histories),
         _headline(summary, folds),
         training_section(histories, summary),
         *evidence,
@@ -75,7 +75,7 @@ def classification_report(
     )
 
 
-def _describe(config: dict[str, Any], summary: dict[str, Any], histories: Sequence[History]) -> str:
+def _describe(config: dict[str, Any], histories: Sequence[History]) -> str:
     facts = [
         config["options"].get("arch"),
         f"{len(config['classes']):,} classes",
@@ -83,8 +83,6 @@ def _describe(config: dict[str, Any], summary: dict[str, Any], histories: Sequen
         config.get("folds") and f"{config['folds']} folds",
         f"{max(map(len, histories), default=0)} epoch(s)",
     ]
-    if seconds := summary.get("seconds"):
-        facts.append(f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min")
     return " · ".join(filter(None, facts))
 
 

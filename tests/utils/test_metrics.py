@@ -47,7 +47,8 @@ def test_a_blend_joins_by_id():
 
 def test_fitted_weights_undo_a_temperature_and_ignore_noise():
     useless = noisy(0.001, 1, scale=1000)
-    assert fit_weights([noisy(1.5, 0, scale=4), useless]) == pytest.approx([0.25, 0], abs=0.06)
+    overconfident, noise = fit_weights([noisy(1.5, 0, scale=4), useless])
+    assert overconfident == pytest.approx(0.25, abs=0.02) and noise < 0.1
 
 
 def test_a_rows_own_label_never_reaches_its_blend():

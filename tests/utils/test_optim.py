@@ -49,3 +49,10 @@ def test_three_rates_divide_a_resnet_as_the_scenes_report_does():
         1,
         3,
     )
+
+
+def test_batchnorm_is_right_from_the_first_step_even_on_dim_data(cpu):
+    model, images = build_model(ModelOptions("rivers_cnn"), 2), torch.rand(32, 3, 16, 16) / 50
+    take_step(Updater(model, dict.fromkeys(model.groups, 1e-9), OptimOptions(), cpu), images)
+    in_training = model(images, stop=1)
+    torch.testing.assert_close(model.eval()(images, stop=1), in_training, atol=0.01, rtol=0.01)

@@ -41,7 +41,7 @@ def test_report_of_folds_sorts_mistakes_and_stands_alone():
     image, heat = np.random.default_rng(0).random((8, 8, 5)) / 50, np.eye(8)
     rows = zip(PREDICTIONS.ids, PREDICTIONS.targets, PREDICTIONS.probabilities, strict=True)
     mistakes = [Mistake(*row, image, heat) for row in rows if row[0] != "right.jpg"]
-    summary = {"val": SCORES, "seconds": 3.0, "folds": [{"val": SCORES, "best_epoch": 1}] * 2}
+    summary = {"val": SCORES, "folds": [{"val": SCORES, "best_epoch": 1}] * 2}
     page = report(summary, [[TRAINED | {"val_loss": 0.5}]] * 2, PREDICTIONS, mistakes)
     text = text_of(page)
     assert "out of fold 87.50% weighted F1 0.8125" in text

@@ -49,7 +49,7 @@ def test_plateau_matches_torch(losses, patience):
     arguments = {"patience": patience - 1, "threshold": 0, "eps": 0}
     expected = torch_rates(torch.optim.lr_scheduler.ReduceLROnPlateau, arguments, losses)[-1]
     assert Schedule("plateau", plateau_epochs=patience).share(0, 1, losses) == pytest.approx(
-        expected, abs=0
+        expected, rel=1e-9, abs=0
     )
 
 

@@ -1,0 +1,57 @@
+"""Start-up, epoch time and private memory of `train` on a set and on ten times as many files.
+
+python -m tests.benchmarks.scale LABELS.csv    (Linux; the files are random crops of its images)
+"""
+
+import re
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from data.sources import DataOptions, find_splits
+from tests.helpers import read_json, start
+
+TIMES = 10
+
+
+def make_sets(table, folder):
+    source, generator = find_splits(DataOptions(table))["train"], np.random.default_rng(0)
+    for index, (path, label) in enumerate(zip(source.paths, source.labels, strict=True)):
+        image = Image.open(path).convert("RGB")
+        for name in ("small", "large"):
+            (folder / name / label).mkdir(parents=True, exist_ok=True)
+        for copy in range(TIMES):
+            box = (generator.uniform(0, 0.25, 4) + np.array([0, 0, 0.75, 0.75])) * (image.size * 2)
+            image.crop(box.round()).save(file := folder / "large" / label / f"{index}-{copy}.jpg")
+        (folder / "small" / label / file.name).hardlink_to(file)
+
+
+def measure(data, folder):
+    flags = "--data", data, "--arch", "tiny_cnn", "--image-size", "48x72", "--epochs", 1
+    began, private = time.perf_counter(), [0]
+    process = start(*flags, "--output-dir", folder / "run", env={"PODIUM_CACHE": str(folder)})
+
+    def watch():
+        while found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            private.append(int(found[1]) / 1024)
+            time.sleep(0.05)
+
+    (watcher := threading.Thread(target=watch)).start()
+    assert any(line.startswith("stage main") for line in process.stdout)
+    start_up = time.perf_counter() - began
+    watcher.join()
+    assert process.wait() == 0
+    files, epoch = len(list(data.rglob("*.jpg"))), read_json(folder / "run/metrics.jsonl")["seconds"]
+    print(f"{files} files: start-up {start_up:.1f} s, epoch {epoch:.1f} s, private {max(private):.0f} MB")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        make_sets(Path(sys.argv[1]), scratch := Path(name))
+        for size in ("small", "large"):
+            measure(scratch / size, scratch / f"work-{size}")
