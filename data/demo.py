@@ -12,10 +12,10 @@ NOTICE = "no --data given: training on scikit-learn's digits, as a demonstration
 SIDE = 32
 
 
-def defaults(smallest_side: int) -> dict[str, Any]:
+def defaults(smallest_side: int, ranks: int) -> dict[str, Any]:
     """Option values for a short run. There are no flips, since a mirrored digit is not one."""
     side = max(SIDE, smallest_side)
-    recipe = {"epochs": 3, "batch_size": 64, "augment": "none"}
+    recipe = {"epochs": 3, "batch_size": max(2, 64 // ranks), "augment": "none"}
     return {"data": digits_folder(), "image_size": (side, side), **recipe}
 
 

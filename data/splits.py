@@ -119,7 +119,10 @@ def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -
     absent = [
         images.classes[k] for k in np.setdiff1d(range(len(images.classes)), images.targets[pool])
     ]
-    require(not absent, f"no image of {some_of(absent)} is left to train on: unreadable files are skipped, and {related}")
+    require(
+        not absent,
+        f"no image of {some_of(absent)} is left to train on: unreadable files are skipped, and {related}",
+    )
     if given_val:
         return [Split(pool, val, test, refit)]
     masks = _validation_masks(images.targets[pool], families[pool], options)

@@ -24,9 +24,6 @@ def torchvision_backbone(name: str, cut: Callable[[Net], Backbone]) -> Backbone:
             net = get_model(name)
     else:
         net = get_model(name)
-    for layer in net.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 0.1  # some have down to 0.0003, and would lag through a whole run
     return replace(cut(net), source=net)
 
 

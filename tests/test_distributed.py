@@ -52,7 +52,9 @@ def test_layers_unfrozen_later_stay_in_step_and_scores_do_not_depend_on_ranks(
     finish(start(*predict, tmp_path / "two.csv", ranks=2))
     assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "two.csv").read_bytes()
     stored = Predictions.load(run / "val.npz")
-    shares = [[float(row[name]) for name in stored.classes] for row in read_csv(tmp_path / "one.csv")]
+    shares = [
+        [float(row[name]) for name in stored.classes] for row in read_csv(tmp_path / "one.csv")
+    ]
     np.testing.assert_allclose(shares, stored.probabilities, atol=1e-5)
 
 

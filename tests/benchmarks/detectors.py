@@ -28,8 +28,12 @@ def seconds_an_image(run, photos, *flags):
 def main(detector, catnet, folder):
     photos = sorted(Path(folder).glob("*.jpg"))
     ours = seconds_an_image(detector, photos[:100], "--no-pictures")
-    theirs = seconds_an_image(catnet, photos[:8], "--no-pictures", "--search", "thorough", "--proposals", 2000)
-    print(f"default detector {ours:.3f} s, CatNet {theirs:.2f} s: {theirs / ours:.0f} times as fast")
+    theirs = seconds_an_image(
+        catnet, photos[:8], "--no-pictures", "--search", "thorough", "--proposals", 2000
+    )
+    print(
+        f"default detector {ours:.3f} s, CatNet {theirs:.2f} s: {theirs / ours:.0f} times as fast"
+    )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def measure(data, folder):
     process = start(*flags, "--output-dir", folder / "run", env={"PODIUM_CACHE": str(folder)})
 
     def watch():
-        while found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+        while found := re.search(
+            r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()
+        ):
             private.append(int(found[1]) / 1024)
             time.sleep(0.05)
 
@@ -46,8 +48,13 @@ def measure(data, folder):
     start_up = time.perf_counter() - began
     watcher.join()
     assert process.wait() == 0
-    files, epoch = len(list(data.rglob("*.jpg"))), read_json(folder / "run/metrics.jsonl")["seconds"]
-    print(f"{files} files: start-up {start_up:.1f} s, epoch {epoch:.1f} s, private {max(private):.0f} MB")
+    files, epoch = (
+        len(list(data.rglob("*.jpg"))),
+        read_json(folder / "run/metrics.jsonl")["seconds"],
+    )
+    print(
+        f"{files} files: start-up {start_up:.1f} s, epoch {epoch:.1f} s, private {max(private):.0f} MB"
+    )
 
 
 if __name__ == "__main__":
