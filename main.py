@@ -87,16 +87,13 @@ def prepare(flags: Flags, runtime: Runtime) -> Experiment:
     except WeightsUnavailable:
         if not is_demo or "weights" in flags.values:
             raise
-        runtime.say(
-            f"note: the weights of {model.arch} cannot be downloaded, so it starts at random"
-        )
+        runtime.say(f"note: {model.arch}'s weights cannot be downloaded, so it starts at random")
         model = replace(model, weights="none")
     sizing = partial(choose_size, model, flags.over(InputOptions()).image_size)
     images, _, size = load_images(flags.over(DataOptions()), sizing, runtime)
     count = len(images) - len(images.rows_from("test"))
-    flags = flags.backed_by(
-        default_recipe(model, flags.over(OptimOptions()), size, count, images.channels)
-    )
+    recipe = default_recipe(model, flags.over(OptimOptions()), size, count, images.channels)
+    flags = flags.backed_by(recipe)
     if not has_weights(model):
         flags = flags.including(model, flags.over(TrainOptions()).for_random_start())
     return Experiment.of(flags, images, size, runtime)
@@ -119,9 +116,8 @@ def train_split(job: Experiment, split: Split, run: Run, config: dict[str, Any])
     progress = fit(model, stages, job.loader, run, config["options"]["seed"])
     results = job.results(split, progress, partial(infer, model, job.loader))
     if run.runtime.is_main and results.shown:
-        results.mistakes = job.mistakes(
-            results.predictions[results.shown], partial(heat_maps, model)
-        )
+        shown = results.predictions[results.shown]
+        results.mistakes = job.mistakes(shown, partial(heat_maps, model))
     return results
 
 
@@ -161,8 +157,8 @@ def predict(flags: Flags, runtime: Runtime) -> None:
     if options.blend:
         weights, views = read_blend(options.blend, runs)
         options = flags.over(replace(options, tta=views))
-    options.check_output(data.data)
     source, classes = find_inputs(data), common_classes(runs)
+    options.check_output(data.data, source.paths)
     sample = read_sample(options.like, source.ids, classes, data.encoding) if options.like else None
     predictor = Predictor(infer_stored, options.batch_size)
     predictions = blend([predictor.predict(run, source, options.tta) for run in runs], weights)
@@ -177,10 +173,8 @@ def predict(flags: Flags, runtime: Runtime) -> None:
     require_readable(predictor.problems, "and their rows have no label")
     if source.labels and set(source.labels) <= set(classes):
         targets = np.array([classes.index(label) for label in source.labels])
-        runtime.say(
-            "against the labels given: "
-            + describe_scores(classification_scores(predictions.logits, targets))
-        )
+        scores = classification_scores(predictions.logits, targets)
+        runtime.say(f"against the labels given: {describe_scores(scores)}")
 
 
 def inspect(flags: Flags, runtime: Runtime) -> None:
@@ -231,14 +225,14 @@ def export(flags: Flags, runtime: Runtime) -> None:
     run = Run.open(flags.values["runs"][0], "classification", Runtime(torch.device("cpu")))
     options, config = flags.over(ExportOptions()), run.config
     source, output = options.check_source(run), options.output or run.folder / "model.pt2"
+    expected = (predictor := Predictor(infer_stored)).predict(run, source, 1)
+    require_readable(predictor.problems, "so the export cannot be checked on them")
     members = [load_classifier(member) for member in run.members()]
     model = Ensemble(members, partial(resize, size=tuple(config["size"])))
     is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
     with atomic_write(output) as draft:  # A file that fails the check is not left behind.
         export_model(model, tuple(config["stored_size"]), export_metadata(config), draft)
-        verdict = check_export(
-            *load_exported(draft), source, Predictor(infer_stored).predict(run, source, 1)
-        )
+        verdict = check_export(*load_exported(draft), source, expected)
     runtime.say(f"wrote {output}\n{verdict}")
 
 
@@ -289,23 +283,22 @@ def train_detector(flags: Flags, runtime: Runtime) -> None:
 
 def detect(flags: Flags, runtime: Runtime) -> None:
     """Find objects in images, and write detections.csv and the pictures with their boxes."""
-    run, options = (
-        Run.open(flags.values["runs"][0], "detection", runtime),
-        flags.over(DetectOptions()),
-    )
+    run = Run.open(flags.values["runs"][0], "detection", runtime)
+    options = flags.over(DetectOptions())
     config, source = run.config, find_inputs(flags.over(DataOptions()))
     options.check_output(source.paths)
     method = method_of(config["options"]["arch"])
     threshold = method.THRESHOLD if options.threshold is None else options.threshold
     model, pixels = load_detector(run), decode_for(config, source.paths, runtime)
     ids, paths = [source.ids[at] for at in pixels.files], [source.paths[at] for at in pixels.files]
+    found = Detections(np.empty(0), np.empty(0), np.empty(0), np.empty((0, 4)))
     if paths:
         search = flags.backed_by(config["options"]).over(SearchOptions())
         scenes = Scenes.search(pixels, paths, search, runtime)
         found = find_objects(model, config, scenes, threshold, options.batch_size)
-        if runtime.is_main:
-            write_detections(options, ids, paths, config["classes"], found)
-        runtime.say(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
+    if runtime.is_main:
+        write_detections(options, ids, paths, config["classes"], found)
+    runtime.say(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
     require_readable(pixels.problems, "and were not searched")
 
 

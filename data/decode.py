@@ -53,13 +53,16 @@ class Header(NamedTuple):
     bands: int
     dtype: np.dtype
     grey: bool = False
+    turned: bool = False  # by a quarter, by its EXIF tag
 
 
 def probe(path: Path) -> Header:
     """Read the header only, so a file that passes may still turn out to be truncated."""
     with _open(path) as picture:
         height, width = _turn_size(picture.stored[:2], picture.orientation)
-        return picture.stored._replace(height=height, width=width)
+        return picture.stored._replace(
+            height=height, width=width, turned=picture.orientation in (5, 6, 7, 8)
+        )
 
 
 def read_image(
@@ -231,7 +234,7 @@ class _Tiff:
         return plane[0], plane[1], math.prod(stack)
 
     def decode(self, size: Size | None, bands: tuple[int, ...] | None) -> np.ndarray:
-        height, width, _, dtype, _ = self.stored
+        height, width, _, dtype = self.stored[:4]
         pixels = self.source.asarray(maxworkers=1)
         if self.bands_first:
             pixels = pixels.reshape(-1, height, width).transpose(1, 2, 0)

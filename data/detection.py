@@ -52,9 +52,11 @@ class DetectionSet:
     @classmethod
     def load(cls, flags: Flags, size: Size, runtime: Runtime) -> Self:
         options, splitting = flags.over(DetectorOptions()), flags.over(SplitOptions())
-        files, objects, classes = _list_files(options, runtime)
+        files, objects, classes, unreadable = _list_files(options)
         decoding = DataOptions(skip_bad=options.skip_bad)
-        pixels = decode_files(files.paths, Survey.of(files.paths), size, decoding, runtime)
+        pixels = decode_files(
+            files.paths, Survey.of(files.paths), size, decoding, runtime, unreadable
+        )
         images = open_images(files, pixels)
         (split,) = make_splits(images, find_families(images, splitting), splitting)
         scenes = Scenes.search(pixels, images.paths, flags.over(SearchOptions()), runtime)
@@ -97,17 +99,17 @@ class DetectionSet:
 
 
 def _list_files(
-    options: DetectorOptions, runtime: Runtime
-) -> tuple[Files, list[Objects], tuple[str, ...]]:
+    options: DetectorOptions,
+) -> tuple[Files, list[Objects], tuple[str, ...], list[str]]:
     if options.data is None:
         raise UserError("pass --data: a folder in the PASCAL VOC layout")
-    train = read_voc(options.data, options.train_list, options.skip_bad)
+    train = read_voc(options.data, options.train_list)
     parts = {"train": train}
     if options.test_list or has_split(options.data, "val"):
-        test = read_voc(options.data, options.test_list or "val", options.skip_bad)
+        test = read_voc(options.data, options.test_list or "val")
         shared = sorted(set(train.ids) & set(test.ids))
-        require(not (shared and options.test_list), f"both lists have {some_of(shared)}")
-        if not shared:  # `trainval` leaves nothing to test on
+        if options.test_list or len(shared) < len(test):  # `trainval` leaves nothing to test on
+            require(not shared, f"both lists have {some_of(shared)}: a test image must be new")
             parts["test"] = test
     classes = tuple(dict.fromkeys(options.classes or train.class_names))
     require(classes, f"the list '{options.train_list}' has no annotated objects")
@@ -117,8 +119,7 @@ def _list_files(
             or not options.classes,
             f"the list '{options.train_list}' has no {name}, only {some_of(train.class_names, 20)}",
         )
-    for reason in (reason for part in parts.values() for reason in part.skipped):
-        runtime.say(f"note: left out: {reason}")
+    unreadable = [reason for part in parts.values() for reason in part.skipped]
     objects = [each for part in parts.values() for each in part.objects]
     # The split is stratified by whether an image holds any of the classes.
     holds = np.array([len(each.named(*classes).names) > 0 for each in objects])
@@ -133,4 +134,4 @@ def _list_files(
         np.array([origin for origin, part in parts.items() for _ in part.ids]),
         None,
     )
-    return files, objects, classes
+    return files, objects, classes, unreadable

@@ -75,6 +75,8 @@ def write_detections(
     classes: Sequence[str],
     found: Detections,
 ) -> None:
+    for stale in options.output_dir.glob("pictures/*.detected.jpg"):
+        stale.unlink()
     stems = [PureWindowsPath(name).stem for name in ids]  # takes both kinds of slash
     repeats = Counter(stem.casefold() for stem in stems)
     edges = np.searchsorted(found.images, range(len(ids) + 1))
@@ -84,7 +86,9 @@ def write_detections(
         if options.pictures:
             name = stems[image] + (f"~{image + 1}" if repeats[stems[image].casefold()] > 1 else "")
             picture = draw(paths[image], _marks(mine, classes, [GREEN] * len(mine)), LONGEST_SIDE)
-            with atomic_write(options.output_dir / "pictures" / f"{name}.jpg") as temporary:
+            with atomic_write(
+                options.output_dir / "pictures" / f"{name}.detected.jpg"
+            ) as temporary:
                 picture.save(temporary, quality=85)
         pixels = mine.boxes * ((header.width, header.height) * 2)
         return [

@@ -17,6 +17,7 @@ from data.splits import Split, SplitOptions, describe_splits, find_families, mak
 from utils.cli import Flags
 from utils.distributed import Runtime
 from utils.errors import require
+from utils.files import file_digest
 from utils.losses import class_logits, classification_loss
 from utils.metrics import classification_scores
 from utils.optim import OptimOptions
@@ -159,8 +160,9 @@ class Experiment:
             else:
                 continue
             ids, logits = [images.ids[row] for row in rows], class_logits(outputs).numpy()
+            digests = [file_digest(images.paths[row]) for row in rows]
             results.predictions[name] = Predictions(
-                ids, images.classes, logits, images.targets[rows]
+                ids, images.classes, logits, images.targets[rows], digests
             )
         return results
 

@@ -14,6 +14,7 @@ from utils.errors import UserError, require, some_of
 _CLUTTER = re.compile(
     r"\..*|__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found|Icon\r", re.IGNORECASE
 )
+_OWN_OUTPUT = ("find-lr.json", "detections.csv")  # Folders with these hold our pictures, not data.
 _NOTES = re.compile(
     r"readme|licen[cs]e|copying|notice|notes?|todo|citation|authors|changelog|makefile|.*sums",
     re.IGNORECASE,
@@ -86,6 +87,8 @@ def list_images(root: Path, skip_locked: bool = False) -> Folder:
         try:
             with os.scandir(folder) as scan:
                 entries = [entry for entry in scan if not _CLUTTER.fullmatch(entry.name)]
+            if above and any(entry.name in _OWN_OUTPUT for entry in entries):
+                return
             for entry in sorted(entries, key=lambda entry: natural_key(entry.name)):
                 if entry.is_dir():
                     yield from walk(entry.path, f"{prefix}{entry.name}/", (*above, real))

@@ -61,6 +61,7 @@ class ImageSet(Files):
         return {
             "classes": self.classes,
             "channels": self.channels,
+            "dtype": self.pixels.array.dtype.name,
             "any_range": self.pixels.any_range,
             "size": size,
             "stored_size": self.stored_size,
@@ -121,7 +122,12 @@ def list_files(options: DataOptions) -> Files:
 
 
 def decode_files(
-    paths: Sequence[Path], survey: Survey, size: Size, options: DataOptions, runtime: Runtime
+    paths: Sequence[Path],
+    survey: Survey,
+    size: Size,
+    options: DataOptions,
+    runtime: Runtime,
+    known: Sequence[str] = (),
 ) -> Pixels:
     """Name every unreadable file in one message, which is an error unless they may be skipped."""
     channels = len(options.bands) if options.bands else survey.bands
@@ -129,9 +135,9 @@ def decode_files(
         paths, survey.stored_size(size), channels, options.bands, survey.dtype, survey.all_floats
     )
     pixels = runtime.in_turn(lambda: load_pixels(decoder, runtime))
-    if pixels.problems:
-        named = "".join(f"\n  {problem}" for problem in pixels.problems.values())
-        count = f"{len(pixels.problems)} of {len(paths)} files cannot be read"
+    if problems := [*known, *pixels.problems.values()]:
+        named = "".join(f"\n  {problem}" for problem in problems)
+        count = f"{len(problems)} of {len(paths) + len(known)} files cannot be read"
         require(len(pixels.files), f"{count}:{named}")
         require(options.skip_bad, f"{count}; mend them, or pass --skip-bad:{named}")
         runtime.say(f"note: {count}, and are left out:{named}")

@@ -18,6 +18,7 @@ from data.transforms import resize
 from utils.cli import Flags
 from utils.distributed import Runtime
 from utils.errors import UserError, require
+from utils.files import file_digest
 from utils.losses import class_logits
 from utils.options import Options, option
 from utils.predictions import Predictions
@@ -37,10 +38,12 @@ class PredictOptions(Options):
     )
     batch_size: int = option(32, "images a batch", 1)
 
-    def check_output(self, data: Path | None) -> None:
-        inputs = [path.resolve() for path in (data, self.like, self.blend) if path]
-        require(self.output.resolve() not in inputs, f"--output {self.output} is one of the inputs")
+    def check_output(self, data: Path | None, images: Sequence[Path]) -> None:
         require(not self.output.is_dir(), f"--output {self.output} is a folder: name a file")
+        require(not (self.like and self.probabilities), "with --like, the sample sets the columns")
+        inputs = (path for path in (data, self.like, self.blend, *images) if path and path.exists())
+        is_input = self.output.exists() and any(map(self.output.samefile, inputs))
+        require(not is_input, f"--output {self.output} is one of the inputs")
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,12 @@ def stored_source(run: Run, split: str) -> Source:
 
 def decode_for(config: dict[str, Any], paths: Sequence[Path], runtime: Runtime) -> Pixels:
     bands, size = Flags(config["options"]).over(DataOptions()).bands, tuple(config["stored_size"])
-    decoder = Decoder(
-        paths, size, config["channels"], bands, Survey.of(paths).dtype, config["any_range"]
-    )
+    dtype = Survey.of(paths).dtype
+    if config["dtype"] == "uint16" and dtype == np.uint8:
+        runtime.say(
+            "note: the run was trained on 16-bit files, and these 8-bit ones count as full range"
+        )
+    decoder = Decoder(paths, size, config["channels"], bands, dtype, config["any_range"])
     return runtime.in_turn(lambda: load_pixels(decoder, runtime))
 
 
@@ -112,9 +118,15 @@ class Predictor:
     def held_out(self, run: Run, split: str, views: int) -> Predictions:
         """A stored split again, with TTA. A validation row is seen by its own fold alone."""
         members = run.members() if split == "val" else [run]
-        logits = [self.predict(m, stored_source(m, split), views).logits for m in members]
-        require_readable(self.problems, "so pass --tta 1 to compare without them")
-        return replace(run.predictions(split), logits=np.vstack(logits))
+        stored, sources = run.predictions(split), [stored_source(m, split) for m in members]
+        paths = [path for source in sources for path in source.paths]
+        for path, digest in zip(paths, stored.digests or (), strict=True):
+            require(
+                path.is_file() and file_digest(path) == digest,
+                f"{path} has moved or changed since {run.folder} was trained: pass --tta 1",
+            )
+        parts = [self.predict(*pair, views) for pair in zip(members, sources, strict=True)]
+        return replace(stored, logits=np.vstack([part.logits for part in parts]))
 
 
 def export_metadata(config: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +135,8 @@ def export_metadata(config: dict[str, Any]) -> dict[str, Any]:
         "channels": config["channels"],
         "bands": config["options"]["bands"],
         "size": config["stored_size"],
-        "resize": "turn upright, squash to size (height, width) with Pillow's BILINEAR filter, "
+        "resize": "turn upright, lay any transparency over white, "
+        "squash to size (height, width) with Pillow's BILINEAR filter, "
         "divide integers by their type's maximum, and pass float32 [N, channels, height, width]",
     }
 

@@ -1,16 +1,16 @@
 """What a --data path holds: ids, files and labels, from folders or from a table."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, compress
 from pathlib import Path
 
 from data.decode import starts_like_image
 from data.folders import Folder, find_split_folders, list_images, split_role
 from data.labels import read_labels
 from data.names import NameIndex, has_image_suffix, natural_key
-from data.tables import Table, read_table
+from data.tables import Table, read_table, words
 from utils.errors import UserError, require, some_of
 from utils.options import Options, option
 
@@ -19,7 +19,7 @@ MAX_CLASSES = 50_000
 
 @dataclass(frozen=True)
 class DataOptions(Options):
-    data: Path | None = option(None, "a folder of classes, a folder of splits, or a label table")
+    data: Path | None = option(None, "a folder or a table; to predict on, also one image")
     val_data: Path | None = option(None, "validation images: a folder of classes, or a table")
     test_data: Path | None = option(None, "labelled test images, scored once at the end")
     image_dir: Path | None = option(None, "where a table's images are, if not under its folder")
@@ -43,6 +43,15 @@ class Source:
     paths: list[Path]
     labels: list[str] | None = None
     groups: list[str] | None = None
+    roles: list[str] | None = None  # train, val or test, from a table's column of splits
+
+    def by_role(self) -> dict[str, "Source"]:
+        def part(role: str) -> Source:
+            kept = [each == role for each in self.roles or ()]
+            columns = (column and list(compress(column, kept)) for column in vars(self).values())
+            return Source(*columns)
+
+        return {role: part(role) for role in set(self.roles)} if self.roles else {"train": self}
 
 
 def find_splits(options: DataOptions) -> dict[str, Source]:
@@ -56,7 +65,7 @@ def find_splits(options: DataOptions) -> dict[str, Source]:
         folders = find_split_folders(list_images(options.data), given)
         splits = {name: _from_folder(folder, folder.labels()) for name, folder in folders.items()}
     else:
-        splits = {"train": _from_label_table(options.data, options)}
+        splits = _from_label_table(options.data, options).by_role()
     for name, path in given.items():
         if _is_folder(path):
             require(
@@ -107,7 +116,7 @@ def find_images(path: Path, options: DataOptions) -> Source:
     if _is_image(path):
         return Source([path.name], [path.absolute()])
     table, paths = _read_ids(path, options)
-    with suppress(UserError):
+    with nullcontext() if options.label_column else suppress(UserError):
         labels = read_labels(table, options.label_column, guess=False)
     # One label throughout is a sample submission's placeholder.
     plain = labels and (len(set(labels)) > 1 or options.label_column)
@@ -146,7 +155,20 @@ def _from_label_table(path: Path, options: DataOptions) -> Source:
             raise UserError(f"{path} row {row.number} has an empty {group_column}")
     kept = first_row.values()
     groups = None if group is None else [table.rows[at].cells[group] for at in kept]
-    return Source([ids[at] for at in kept], list(first_row), [labels[at] for at in kept], groups)
+    roles = (found := _roles(table)) and [found[at] for at in kept]
+    return Source(
+        [ids[at] for at in kept], list(first_row), [labels[at] for at in kept], groups, roles
+    )
+
+
+def _roles(table: Table) -> list[str] | None:
+    """Each row's split, if a column such as "split" sets some rows apart from the training ones."""
+    for column in table.other_columns:
+        if words(table.title(column)) in ("split", "set", "subset", "partition"):
+            roles = [split_role(cell) or "" for cell in table.cells(column)]
+            if "train" in roles and set(roles) <= {"train", "val", "test"}:
+                return roles
+    return None
 
 
 def _read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path]]:

@@ -100,7 +100,11 @@ def _validation_masks(
     counts = np.bincount(targets)
     wanted = np.round(counts * options.val_share).astype(int).clip(int(options.val_share > 0))
     if options.val_per_class:
-        wanted[:] = options.val_per_class
+        require(
+            counts.max() > options.val_per_class,
+            f"--val-per-class is too high: the largest class has {counts.max()} images",
+        )
+        wanted = np.where(counts > options.val_per_class, options.val_per_class, counts // 2)
     return [hold_out(targets, families, wanted * (counts > 1), options.split_seed)]
 
 
@@ -121,7 +125,8 @@ def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -
     ]
     require(
         not absent,
-        f"no image of {some_of(absent)} is left to train on: unreadable files are skipped, and {related}",
+        f"no image of {some_of(absent)} is left to train on: unreadable files are skipped, "
+        f"and {related}",
     )
     if given_val:
         return [Split(pool, val, test, refit)]
@@ -129,7 +134,7 @@ def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -
     require(
         all(mask.any() for mask in masks) or not (options.folds or options.val_share),
         f"{len(pool)} images in {len(set(families[pool]))} independent groups are too few to "
-        f"validate on; {related}, and --val-share 0 trains with no validation",
+        f"validate on; {related}, and --val-share 0 with no --folds skips validation",
     )
     return [Split(pool[~mask], pool[mask], test, refit) for mask in masks]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from data.labels import find_label_column
 from data.names import NameIndex, composed, loosely
-from data.tables import Table, read_table, words
+from data.tables import LABEL_TITLE, Table, read_table, words
 from utils.errors import UserError, require, some_of
 from utils.files import atomic_write
 
@@ -84,6 +84,8 @@ def read_sample(
 
     require(table.other_columns, f"{path} has no column for the predictions")
     by_class = _class_columns(table, classes)
+    if len(by_class) == 1 and _holds_labels(table, min(by_class), classes):
+        by_class = {}
     if len(by_class) == len(classes) or (
         len(classes) == 2 and len(table.other_columns) == 1 and by_class
     ):
@@ -98,7 +100,9 @@ def read_sample(
             len(classes) == 2,
             f"{path} has one column of probabilities, but the run has {len(classes)} classes",
         )
-        return Sample(table, positions, classes, None, {column: 1})
+        return Sample(
+            table, positions, classes, None, {column: _positive_class(table.title(column), classes)}
+        )
     return Sample(table, positions, _codes(path, values, classes), column, {})
 
 
@@ -133,6 +137,18 @@ def _class_columns(table: Table, classes: Sequence[str]) -> dict[int, int]:
         titles = {at: spell(table.title(at)) for at in table.other_columns if table.title(at)}
         matches.append({at: known[title] for at, title in titles.items() if title in known})
     return max(matches, key=lambda match: len(set(match.values())))
+
+
+def _holds_labels(table: Table, column: int, classes: Sequence[str]) -> bool:
+    """Whether the one column titled for a class is for labels, as a class may be called "label"."""
+    is_label_title = re.fullmatch(LABEL_TITLE, words(table.title(column)))
+    return bool(is_label_title) and (len(classes) > 2 or set(table.cells(column)) <= set(classes))
+
+
+def _positive_class(title: str, classes: Sequence[str]) -> int:
+    """The one of two classes that a title such as "P(cancer)" names, or else the second."""
+    named = [at for at, name in enumerate(classes) if f" {words(name)} " in f" {words(title)} "]
+    return max(named, key=lambda at: (len(classes[at]), at), default=1)
 
 
 def _check_no_other_classes(table: Table, by_class: dict[int, int], classes: Sequence[str]) -> None:

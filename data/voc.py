@@ -51,7 +51,7 @@ def has_split(root: Path, split: str) -> bool:
     return split in _split_names(find_year(root))
 
 
-def read_voc(root: Path, split: str, skip_bad: bool = False) -> VocSplit:
+def read_voc(root: Path, split: str) -> VocSplit:
     """Reads ImageSets/Main/<split>.txt; with no lists at all, "train" is every annotated image."""
     year = find_year(root)
     splits = _split_names(year)
@@ -75,21 +75,26 @@ def read_voc(root: Path, split: str, skip_bad: bool = False) -> VocSplit:
             continue
         voc.ids.append(image_id)
         voc.paths.append(image_path)
-        voc.objects.append(read_objects(xml_path, header.height, header.width))
+        voc.objects.append(read_objects(xml_path, header.height, header.width, header.turned))
     reasons = "".join(f"\n  {reason}" for reason in voc.skipped)
     require(voc.ids, f"no image of the split '{split}' can be read:{reasons}")
-    require(skip_bad or not reasons, f"unreadable images (--skip-bad leaves them out):{reasons}")
     return voc
 
 
-def read_objects(path: Path, height: int, width: int) -> Objects:
-    """The objects of one annotation, for an image of that size."""
+def read_objects(path: Path, height: int, width: int, turned: bool = False) -> Objects:
+    """One annotation's objects, for an image of that upright size, which EXIF may have turned."""
     try:
         annotation = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
         raise UserError(f"{path} cannot be read as XML: {error}") from error
     require(annotation.tag == "annotation", f"{path} is not a VOC <annotation>")
 
+    stated = [annotation.findtext(f"size/{side}", "").strip() for side in ("height", "width")]
+    require(
+        not (turned and height != width and stated == [str(width), str(height)]),
+        f"{path} was drawn on the sideways pixels of an image that its EXIF tag turns upright: "
+        "remove that tag, or annotate the upright picture",
+    )
     boxes, names, difficult = [], [], []
     for number, element in enumerate(annotation.findall("object"), start=1):
         where = f"{path}, object {number}"
@@ -141,10 +146,8 @@ def _list_path(year: Path, split: str) -> Path:
 
 
 def _split_names(year: Path) -> list[str]:
-    if not (year / "ImageSets").is_dir():
-        return ["train"]
     names = [path.stem for path in year.glob("ImageSets/Main/[!.]*.txt")]
-    return sorted(names, key=lambda name: ("_" in name, name))  # the classes' own lists last
+    return sorted(names, key=lambda name: ("_" in name, name)) or ["train"]  # class lists last
 
 
 def _read_ids(path: Path, annotated: set[str]) -> list[str]:

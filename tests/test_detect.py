@@ -1,5 +1,7 @@
 """`train-detector` and `detect`, end to end on drawn shapes."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -63,7 +65,7 @@ def test_detect_gives_pixels_of_the_upright_image(voc, detector, tmp_path, fails
         box = torch.tensor([[float(row[key]) for key in ("xmin", "ymin", "xmax", "ymax")]])
         expected = truth.objects[1].named(row["label"]).boxes * np.float32([192, 144, 192, 144])
         assert iou(box, torch.from_numpy(expected)) > 0.65
-    assert Image.open(tmp_path / "out/pictures/turned.jpg").size == (192, 144)
+    assert Image.open(tmp_path / "out/pictures/turned.detected.jpg").size == (192, 144)
 
 
 def test_catnet_goes_through_all_its_stages(voc, tmp_path):
@@ -87,3 +89,20 @@ def test_mistakes_are_named(voc, photos, trained, detector, tmp_path, fails):
     assert "both lists have" in fails(*flags, "--data", voc, "--test-list", "train")
     assert "is a classification run" in fails("detect", trained, "--data", photos)
     assert "is a detection run" in fails("predict", detector, "--data", photos)
+
+
+def test_bad_images_of_both_lists_are_named_at_once_and_sideways_boxes_refused(
+    voc, tmp_path, fails
+):
+    data = shutil.copytree(voc, tmp_path / "voc")
+    flags = "train-detector", "--data", data, "--output-dir", tmp_path / "run", *SHARED
+    (data / "JPEGImages/001.jpg").write_text("")
+    (data / "JPEGImages/022.jpg").write_bytes((voc / "JPEGImages/022.jpg").read_bytes()[:2000])
+    message = fails(*flags)
+    assert "001.jpg is empty" in message and "022.jpg is truncated" in message
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(voc / "JPEGImages/002.jpg").save(data / "JPEGImages/002.jpg", exif=exif)
+    size = "<size><width>96</width><height>72</height></size>"
+    (data / "Annotations/002.xml").write_text(f"<annotation>{size}</annotation>")
+    assert "002.xml was drawn on the sideways pixels" in fails(*flags)

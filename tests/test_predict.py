@@ -186,3 +186,25 @@ def test_a_newer_or_damaged_run_is_refused_by_name(photos, trained, tmp_path, fa
     (run / "config.json").write_text(json.dumps({"format": 99}))
     assert f"{run} has run format 99" in fails(*flags)
     assert "is not a run" in fails("predict", tmp_path, "--data", photos)
+
+
+def test_compare_knows_images_by_content_not_by_name(photos, trained, tmp_path, fails):
+    copy = shutil.copytree(photos, tmp_path / "copy")
+    rows = [f"{path.stem},{path.parent.name}" for path in copy.rglob("*.png")]
+    (copy / "labels.csv").write_text("\n".join(["image,label", *rows]))
+    from_table = train(copy / "labels.csv", tmp_path / "table", "--val-share", 0.25)
+    assert podium("compare", trained, from_table) == 0
+    for path in copy.rglob("*.png"):
+        Image.open(path).transpose(Image.Transpose.ROTATE_180).save(path)
+    assert "has moved or changed" in fails("compare", from_table)
+    assert "would leak" in fails(
+        "compare", trained, train(copy, tmp_path / "other", "--val-share", 0.25)
+    )
+
+
+def test_our_own_pictures_never_become_data(photos, tmp_path, monkeypatch, fails):
+    monkeypatch.chdir(shutil.copytree(photos, tmp_path / "data"))
+    assert podium("find-lr", "--data", ".", *TINY, "--steps", 10, "--lr-range", "1e-4,1e-2") == 0
+    run = train(".", tmp_path / "run")
+    assert read_json(run / "config.json")["classes"] == list(CLASSES)
+    assert "one of the inputs" in fails("predict", run, "--data", ".", "--output", "red/red0_0.png")

@@ -306,3 +306,15 @@ def test_two_runs_never_share_a_folder(photos, tmp_path, fails, monkeypatch):
     assert len({new_folder("net") for _ in range(3)}) == 3
     with held_folder(tmp_path / "run"):
         assert "another process" in fails("--data", photos, *TINY, "--output-dir", tmp_path / "run")
+
+
+def test_a_column_of_splits_is_followed(photos, tmp_path):
+    roles = dict.fromkeys("12", "valid") | {"3": "test"}
+    files = sorted(photos.rglob("*.png"))
+    rows = [f"{p.name},{p.parent.name},{roles.get(p.stem.split('_')[1], 'train')}" for p in files]
+    (tmp_path / "all.csv").write_text("\n".join(["image,label,split", *rows]))
+    listed = read_json(
+        train(tmp_path / "all.csv", tmp_path / "run", "--image-dir", photos) / "split.json"
+    )
+    assert list(listed["test"]) == ["blue0_3.png", "green0_3.png", "red0_3.png"]
+    assert (len(listed["train"]), len(listed["val"])) == (39, 6)

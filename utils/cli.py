@@ -78,7 +78,7 @@ def _argument(kind: Any) -> dict[str, Any]:
     items = get_args(kind)
 
     def comma_list(text: str) -> tuple:
-        values = tuple(items[0](part.strip()) for part in text.split(","))
+        values = tuple(items[0](part.strip()) for part in text.strip(", ").split(","))
         if items[-1] is not ... and len(values) != len(items):
             raise argparse.ArgumentTypeError(f"takes {len(items)} values, with commas between")
         return values

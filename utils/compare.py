@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from utils.errors import UserError, require, some_of
+from utils.errors import UserError, require
 from utils.metrics import weighted_f1
 from utils.options import Options, option
 from utils.predictions import Predictions, blend
@@ -29,27 +29,25 @@ class CompareOptions(Options):
     tta: int = option(2, "also score each run over this many views; 1 for none", 1)
     output: Path | None = option(None, "write the table and the blend as JSON, for predict --blend")
 
-
-def common_rows(runs: Mapping[str, Predictions]) -> list[str]:
-    """The smallest held-out set. Every run must have held all of it out, with the same labels."""
-    smallest, base = min(runs.items(), key=lambda item: len(item[1].ids))
-    for name, predictions in runs.items():
-        seen = sorted(set(base.ids) - set(predictions.ids))
-        require(
-            not seen,
-            f"the splits would leak: {name} did not hold out {len(seen)} of {smallest}'s "
-            f"{len(base.ids)} rows ({some_of(seen, 2)}); train with the same data and --split-seed",
-        )
-        targets = predictions.select(base.ids).targets
-        assert targets is not None and base.targets is not None
-        require(np.array_equal(targets, base.targets), f"{name} and {smallest} have other labels")
-    return base.ids
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not self.output or self.output.suffix == ".json", "--output must end in .json")
 
 
 def _aligned(runs: Mapping[str, Predictions]) -> list[Predictions]:
-    ids = common_rows(runs)
-    require(len(ids) > 1, "one held-out image is too few to compare on")
-    return [predictions.select(ids) for predictions in runs.values()]
+    """On the smallest held-out set. Every run must have held all of it out, with its labels."""
+    smallest, base = min(runs.items(), key=lambda item: len(item[1].ids))
+    require(len(base.ids) > 1, "one held-out image is too few to compare on")
+    parts = [predictions.select(base.ids) for predictions in runs.values()]
+    for name, part in zip(runs, parts, strict=True):
+        assert part.targets is not None
+        require(
+            not (absent := (part.targets < 0).sum()),
+            f"the splits would leak: {name} did not hold out {absent} of {smallest}'s "
+            f"{len(base.ids)} images; train with the same data and --split-seed",
+        )
+        require((part.targets == base.targets).all(), f"{name} and {smallest} have other labels")
+    return parts
 
 
 def fit_weights(parts: Sequence[Predictions]) -> np.ndarray:
@@ -110,49 +108,49 @@ def compare_runs(
 ) -> dict[str, Any]:
     """`with_views` predicts a run's split again with TTA. Blends are fitted on validation."""
 
-    def stored(split: str) -> dict[str, Predictions]:
-        return {
-            n: r.predictions(r.validated_split() if split == "val" else split)
-            for n, r in runs.items()
+    def predictions(split: str, views: int) -> dict[str, Predictions]:
+        if views > 1:
+            return {name: with_views(run, split, views).by_content() for name, run in runs.items()}
+        splits = {
+            name: r.validated_split() if split == "val" else split for name, r in runs.items()
         }
-
-    def with_tta(split: str) -> dict[str, Predictions]:
-        """Not on validation after a refit: the stored weights were trained on it."""
-        if options.tta == 1 or (
-            split == "val" and any(r.validated_split() != "val" for r in runs.values())
-        ):
-            return {}
-        return {name: with_views(run, split, options.tta) for name, run in runs.items()}
+        return {name: run.predictions(splits[name]).by_content() for name, run in runs.items()}
 
     common_classes(list(runs.values()))
-    plain = stored(options.split)
-    ids = common_rows(plain)
-    augmented, rows = with_tta(options.split), {}
-    for name in plain:
-        rows[name] = plain[name].select(ids)
-        if name in augmented:
-            rows[f"{name} + TTA"] = augmented[name].select(ids)
-    blends = {}  # views -> the weights, and their loss on validation
-    for views, suffix, scored in ((1, "", plain), (options.tta, " + TTA", augmented)):
-        if not scored:
-            continue
-        parts = fitting = _aligned(scored)
-        if options.split == "test":
-            fitting = _aligned((with_tta("val") if suffix else {}) or stored("val"))
-        weights, out_of_fold = fit_weights(fitting), cross_fitted_blend(fitting)
-        blends[views] = weights, out_of_fold.scores()["loss"]
+    # After a refit the stored weights have trained on validation, and must not predict it again.
+    val_views = options.tta if all(r.validated_split() == "val" for r in runs.values()) else 1
+    most_views = val_views if options.split == "val" else options.tta
+    rows: dict[str, Predictions] = {}
+    blends: dict[
+        int, tuple[float, np.ndarray]
+    ] = {}  # views -> their loss on validation, and the weights
+    for views, suffix in sorted({most_views: " + TTA", 1: ""}.items()):
+        parts = _aligned(predictions(options.split, views))
+        rows |= {name + suffix: part for name, part in zip(runs, parts, strict=True)}
         if len(parts) > 1:
             rows[f"mean of logits{suffix}"] = blend(parts)
+        try:
+            fitting = (
+                parts
+                if options.split == "val"
+                else _aligned(predictions("val", min(views, val_views)))
+            )
+        except UserError:  # The test rows are shared, but there are no validation rows to fit on.
+            blends[views] = views, np.full(len(parts), 1 / len(parts))
+            continue
+        weights, out_of_fold = fit_weights(fitting), cross_fitted_blend(fitting)
+        blends[views] = out_of_fold.scores()["loss"], weights
         rows[f"fitted blend{suffix}"] = (
             out_of_fold if parts is fitting else blend(parts, weights.tolist())
         )
-    views = min(blends, key=lambda views: blends[views][1])  # A mirror can hurt, as with digits.
-    weights = blends[views][0]
-    reference = max(plain, key=lambda name: rows[name].scores()["f1"])
+    views = min(blends, key=lambda views: blends[views][0])  # A mirror can hurt, as with digits.
+    weights, names = blends[views][1], [*runs, "mean of logits", "fitted blend"]
+    rows = {n + s: rows[n + s] for n in names for s in ("", " + TTA") if n + s in rows}
+    reference = max(runs, key=lambda name: rows[name].scores()["f1"])
     return {
         "runs": [identity(run) for run in runs.values()],
         "tta": views,
-        "rows": len(ids),
+        "rows": len(rows[reference].ids),
         "reference": reference,
         "table": score_table(rows, reference),
         "weights": (weights / weights.sum()).tolist(),

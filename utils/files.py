@@ -1,5 +1,6 @@
 """Writing a file so that a crash or a full disk leaves the earlier version whole."""
 
+import hashlib
 import json
 import os
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from utils.errors import UserError
+from utils.errors import UserError, require
 
 PARTIAL = ".partial-"
 
@@ -15,6 +16,10 @@ PARTIAL = ".partial-"
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to, which then replaces `path` in one step."""
+    require(not path.is_dir(), f"{path} is a folder: name a file")
+    if path.name.startswith(PARTIAL):  # An outer call is in charge of it.
+        yield path
+        return
     temporary = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,9 +55,14 @@ def held_folder(folder: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_text(text, "utf-8", "surrogateescape")  # as file names may need
 
 
 def write_json(path: Path, value: object) -> None:

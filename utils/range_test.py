@@ -48,6 +48,10 @@ class RangeOptions(Options):
         rate = suggest_rate(rates, losses)
         run.write_json("find-lr.json", {"suggestion": rate, "rates": rates, "losses": losses})
         run.write("find-lr.png", figure_png(range_figure(rates, losses, smooth(losses), rate)))
+        is_inside = 0 < smooth(losses).argmin() < len(losses) - 1
+        fell = smooth(losses).min() < 0.9 * smooth(losses)[0]
+        if not (is_inside and fell):
+            run.runtime.say("note: the loss has no clear low point, so try a wider --lr-range")
         run.runtime.say(f"plot: {run.folder / 'find-lr.png'}\nsuggested: --lr {rate:.2g}")
 
 

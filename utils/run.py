@@ -97,7 +97,7 @@ class Run:
         with held_folder(folder) if runtime.is_main else nullcontext():
             if any(runtime.gather((folder / CONFIG).exists() and run.config)):
                 used = f"{folder} already holds a run: choose another --output-dir"
-                require(options.resume, f"{used}, or continue that run with --resume")
+                require(options.resume, f"{used}, or continue its training with --resume")
             else:
                 for file in (METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT):
                     require(not run.has(file), f"{folder / file} is in the way of a new run")

@@ -52,9 +52,7 @@ def measure(data, folder):
         len(list(data.rglob("*.jpg"))),
         read_json(folder / "run/metrics.jsonl")["seconds"],
     )
-    print(
-        f"{files} files: start-up {start_up:.1f} s, epoch {epoch:.1f} s, private {max(private):.0f} MB"
-    )
+    print(f"{files} files: start {start_up:.1f} s, epoch {epoch:.1f} s, {max(private):.0f} MB")
 
 
 if __name__ == "__main__":

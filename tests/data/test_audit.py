@@ -38,7 +38,7 @@ def noise():
 def image_set(array, ids=None, classes=("a", "b", "c")):
     ids = ids or [f"{row}.jpg" for row in range(COUNT)]
     origins = np.where(np.arange(COUNT) < 270, "train", "test")
-    pixels = Pixels(RowReader(array), np.arange(COUNT) + 1, {}, "")  # File 0 was unreadable.
+    pixels = Pixels(RowReader(array), np.arange(COUNT) + 1, {}, "", False)  # File 0 was unreadable.
     return ImageSet(ids, [*map(Path, ids)], classes, TARGETS.copy(), origins, None, pixels)
 
 

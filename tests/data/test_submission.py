@@ -82,3 +82,22 @@ def test_the_meaning_of_one_probability_column_is_stated(tmp_path):
 def test_a_sample_that_does_not_fit_is_refused(submit, sample, classes, message):
     with pytest.raises(UserError, match=message):
         submit(sample, classes)
+
+
+@pytest.mark.parametrize(
+    "classes, title, cell, expected",
+    [
+        (["cancer", "normal"], "cancer_probability", "0.5", "0.9"),
+        (["cancer", "not cancer"], "P(not cancer)", "0.5", "0.1"),
+        (["clutter", "target"], "target", "target", "clutter"),
+        (["1", "2"], "category", "1.0", "1"),
+    ],
+)
+def test_a_lone_column_gets_what_its_title_and_cells_ask_for(
+    tmp_path, classes, title, cell, expected
+):
+    (tmp_path / "sample.csv").write_text(f"id,{title}\na.jpg,{cell}\n")
+    read_sample(tmp_path / "sample.csv", ["a.jpg"], classes).write(
+        tmp_path / "out.csv", np.array([[0.9, 0.1]])
+    )
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == f"a.jpg,{expected}"

@@ -171,13 +171,11 @@ def test_a_broken_object_is_named(year, broken, cause):
         read_voc(year, "train")
 
 
-def test_unreadable_images_are_named_together_or_skipped(year):
+def test_unreadable_images_are_set_aside_with_their_reasons(year):
     write_list(year, "all", "001\n002\n003\n")
     (year / "JPEGImages/001.jpg").write_bytes(b"")
     (year / "JPEGImages/002.jpg").write_text("not an image")
-    with pytest.raises(UserError, match=r"(?s)--skip-bad.*001\.jpg.*002\.jpg"):
-        read_voc(year, "all")
-    voc = read_voc(year, "all", skip_bad=True)
+    voc = read_voc(year, "all")
     assert (voc.ids, voc.class_names, len(voc.skipped)) == (["003"], ["person"], 2)
     with pytest.raises(UserError, match="no image"):
-        read_voc(year, "train", skip_bad=True)
+        read_voc(year, "train")
