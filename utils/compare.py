@@ -120,6 +120,7 @@ def compare_runs(
     # After a refit the stored weights have trained on validation, and must not predict it again.
     val_views = options.tta if all(r.validated_split() == "val" for r in runs.values()) else 1
     most_views = val_views if options.split == "val" else options.tta
+    equal = np.full(len(runs), 1 / len(runs))
     rows: dict[str, Predictions] = {}
     blends: dict[
         int, tuple[float, np.ndarray]
@@ -136,10 +137,12 @@ def compare_runs(
                 else _aligned(predictions("val", min(views, val_views)))
             )
         except UserError:  # The test rows are shared, but there are no validation rows to fit on.
-            blends[views] = views, np.full(len(parts), 1 / len(parts))
+            blends[views] = views, equal
             continue
         weights, out_of_fold = fit_weights(fitting), cross_fitted_blend(fitting)
-        blends[views] = out_of_fold.scores()["loss"], weights
+        # On few rows, fitting can do worse than the plain mean.
+        tried = (out_of_fold.scores()["loss"], weights), (blend(fitting).scores()["loss"], equal)
+        blends[views] = min(tried, key=lambda pair: pair[0])
         rows[f"fitted blend{suffix}"] = (
             out_of_fold if parts is fitting else blend(parts, weights.tolist())
         )
