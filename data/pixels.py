@@ -163,7 +163,7 @@ class Pixels:
     any_range: bool
 
 
-def _stamp(path: Path) -> tuple[Any, ...]:
+def file_stamp(path: Path) -> tuple[Any, ...]:
     try:
         stat = path.stat()
     except OSError:  # The decoder names it.
@@ -173,7 +173,7 @@ def _stamp(path: Path) -> tuple[Any, ...]:
 
 def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
     layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
-    key = key_of("pixels", [_stamp(path) for path in decoder.paths], decoder.bands, layout)
+    key = key_of("pixels", [file_stamp(path) for path in decoder.paths], decoder.bands, layout)
     needed = int(np.prod(decoder.shape)) * decoder.dtype.itemsize
     array: np.ndarray | Decoder | None
     try:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from data.cache import NoRoom, cached_array, key_of
 from data.decode import read_image
 from data.loader import Store
-from data.pixels import THREADS, Pixels
+from data.pixels import THREADS, Pixels, file_stamp
 from data.selective_search import SEARCHES, Setting, selective_search
 from utils.distributed import Runtime
 from utils.interrupts import SIGNALS
@@ -79,7 +79,7 @@ class Scenes:
 
         search = SEARCHES[options.search]
         key, needed = (
-            key_of("proposals", pixels.digest, search),
+            key_of("proposals", list(map(file_stamp, paths)), search),
             len(paths) * search.most_boxes * 16,
         )
         try:

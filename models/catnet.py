@@ -64,4 +64,10 @@ def catnet(classes: int, bands: int, size: Size) -> Network:
         "classifier": Classifier(features, 1 + classes),
         "regressor": Regressor(features),
     }
-    return Network(groups, [0.0] * bands, [1.0] * bands)
+    model = Network(groups, [0.0] * bands, [1.0] * bands)
+    # torch's default start shrinks the signal at each layer, and nothing here normalises it.
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return model
