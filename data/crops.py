@@ -167,6 +167,7 @@ class Crops:
         )
         two_to_one = balanced((self.kinds != WANTED).astype(int), (1, 2), 3 * len(positives))
         mining = partial(replace, first, sampler=two_to_one, mine=self.mine)
+        is_proposal = (self.loader.boxes != self.true_boxes).any(1)  # True boxes need no moving.
         boxes = replace(
             first,
             name="boxes",
@@ -175,7 +176,7 @@ class Crops:
             loss=crop_box_loss,
             rows=positives,
             sampler=shuffle,
-            val_rows=self.wanted(self.val),
+            val_rows=self.wanted(self.val[is_proposal[self.val]]),
             score=self.box_scores,
             optim=OptimOptions(optimizer="adam", weight_decay=0),
         )

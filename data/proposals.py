@@ -78,10 +78,8 @@ class Scenes:
                     bar.update()
 
         search = SEARCHES[options.search]
-        key, needed = (
-            key_of("proposals", list(map(file_stamp, paths)), search),
-            len(paths) * search.most_boxes * 16,
-        )
+        key = key_of("proposals", list(map(file_stamp, paths)), search)
+        needed = len(paths) * search.most_boxes * 16  # bytes
         try:
             proposals, _ = runtime.in_turn(lambda: cached_array(key, needed, chunks))
         except NoRoom:
