@@ -27,7 +27,7 @@ def make_sets(table, folder):
             (folder / name / label).mkdir(parents=True, exist_ok=True)
         for copy in range(TIMES):
             box = (generator.uniform(0, 0.25, 4) + np.array([0, 0, 0.75, 0.75])) * (image.size * 2)
-            image.crop(box.round()).save(file := folder / "large" / label / f"{index}-{copy}.jpg")
+            image.crop(box.tolist()).save(file := folder / "large" / label / f"{index}-{copy}.jpg")
         (folder / "small" / label / file.name).hardlink_to(file)
 
 
