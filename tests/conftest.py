@@ -8,6 +8,12 @@ from tests.helpers import make_classes, make_voc, podium, train, weights
 from utils.distributed import Runtime
 
 
+def pytest_configure():
+    """One thread, here and in the commands that tests start: draws depend on their number."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
