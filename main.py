@@ -81,7 +81,8 @@ def prepare(flags: Flags, runtime: Runtime) -> Experiment:
     model, is_demo = flags.over(ModelOptions()), "data" not in flags.values
     if is_demo:
         runtime.say(demo.NOTICE)
-        flags = flags.backed_by(demo.defaults(find_arch(model.arch).min_size, runtime.world_size))
+        arch = find_arch(model.arch)
+        flags = flags.backed_by(demo.defaults(arch.min_size, arch.multiple, runtime.world_size))
     try:
         fetch_weights(model, runtime)
     except WeightsUnavailable:

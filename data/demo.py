@@ -9,12 +9,12 @@ from PIL import Image
 from data.cache import cached_folder
 
 NOTICE = "no --data given: training on scikit-learn's digits, as a demonstration"
-SIDE = 32
+SIDE, PATCHES = 32, 5  # A ViT needs a few patches a side.
 
 
-def defaults(smallest_side: int, ranks: int) -> dict[str, Any]:
+def defaults(smallest_side: int, patch: int, ranks: int) -> dict[str, Any]:
     """Option values for a short run. There are no flips, since a mirrored digit is not one."""
-    side = max(SIDE, smallest_side)
+    side = max(SIDE, smallest_side, PATCHES * patch)
     recipe = {"epochs": 3, "batch_size": max(2, 64 // ranks), "augment": "none"}
     return {"data": digits_folder(), "image_size": (side, side), **recipe}
 
