@@ -74,12 +74,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(*arguments, ranks=0, launcher=(), env=None):
+def start(*arguments, ranks=0, launcher=(), env=None, script=ROOT / "main.py"):
     """Start a command as its own process group, under torchrun if `ranks` is given."""
     torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
     torchrun += launcher or ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return subprocess.Popen(
-        [sys.executable, *(torchrun if ranks else []), ROOT / "main.py", *map(str, arguments)],
+        [sys.executable, *(torchrun if ranks else []), script, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

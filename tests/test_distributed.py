@@ -1,9 +1,22 @@
 """Two ranks under torchrun, on CPUs."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 import torch
 
-from tests.helpers import TINY, finish, make_classes, read_csv, read_json, start, train, weights
+from tests.helpers import (
+    ROOT,
+    TINY,
+    finish,
+    make_classes,
+    read_csv,
+    read_json,
+    start,
+    train,
+    weights,
+)
 from tests.test_detect import SHARED
 from utils.predictions import Predictions
 
@@ -70,3 +83,16 @@ def test_a_detector_trains_on_two_ranks(voc, tmp_path):
     flags = "--data", voc, *SHARED, "--epochs", 14, "--batch-size", 4, "--device", "cpu"
     finish(start("train-detector", *flags, "--output-dir", tmp_path, ranks=2))
     assert read_json(tmp_path / "summary.json")["test"]["ap50"] > 0.8
+
+
+@pytest.mark.skipif(not Path("/proc").exists(), reason="lists the threads through /proc")
+def test_no_thread_of_the_process_group_outlives_a_command(photos, tmp_path):
+    """One that does may abort the process while Python exits, after a run has succeeded."""
+    (script := tmp_path / "threads.py").write_text(
+        "import pathlib, sys, main\n"
+        "assert main.main(sys.argv[1:]) == 0\n"
+        "names = [p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "assert names and not any('gloo' in name for name in names), names\n"
+    )
+    flags = "--data", photos, *TINY, "--epochs", 1, "--output-dir", tmp_path / "run"
+    finish(start(*flags, ranks=2, script=script, env={"PYTHONPATH": str(ROOT)}))

@@ -1,5 +1,6 @@
 """Where the work runs: the device, the precision, and the other ranks under torchrun."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +11,10 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+
+# Imported later, as optimisers do, this module would hold the process group in its default
+# arguments. The group's threads would then live on into Python's exit, and at times abort it.
+import torch.distributed.nn
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -156,4 +161,5 @@ def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
     yield runtime
     if world_size > 1:  # Not after an error: the other ranks may never come.
         runtime.barrier()
+        gc.collect()  # DDP wrappers hold the group too
         dist.destroy_process_group()
