@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from data.cache import NoRoom
 from data.loader import Loader
 from data.samplers import plan_steps
+from models.folding import folded
 from models.network import Network
 from utils.board import Board
 from utils.checkpoint import Checkpoint
@@ -92,7 +93,7 @@ def infer(model: Network, loader: Loader, rows: np.ndarray, views: int = 1) -> T
     runtime = loader.runtime
     batches = np.split(rows, range(loader.batch_size, len(rows), loader.batch_size))
     mine, outputs = range(runtime.rank, len(batches), runtime.world_size), []
-    model.eval()
+    model = folded(model)
     with runtime.bar("predicting", len(mine)) as bar:
         for index in mine:
             runtime.seed(index)
@@ -115,11 +116,10 @@ def skip_frozen_prefix(model: Network, stages: Sequence[Stage], loader: Loader) 
     """
     runtime, stage = loader.runtime, stages[0]
     rows = np.union1d(stage.rows, stage.val_rows)
-    model.eval()
     for stop in sorted(
         {s.cached_groups for s in stages if 0 < s.cached_groups <= stage.cached_groups}
     ):
-        compute = partial(model, start=loader.start, stop=stop)
+        compute = partial(folded(model), start=loader.start, stop=stop)
         work = partial(loader.with_features, rows, stop, model.digest(stop), compute)
         try:
             loader = runtime.in_turn(work)

@@ -19,14 +19,12 @@ from data.detection import DetectionSet, DetectorOptions
 from data.detection_output import DetectOptions, publish_detector, write_detections
 from data.duplicates import find_duplicates
 from data.experiment import Experiment, InputOptions, InspectOptions
+from data.export_check import ExportOptions, check_export, check_int8, export_metadata, read_inputs
 from data.imageset import load_images
 from data.inference import (
-    ExportOptions,
     PredictOptions,
     Predictor,
-    check_export,
     decode_for,
-    export_metadata,
     find_inputs,
     require_readable,
 )
@@ -224,16 +222,18 @@ def find_lr(flags: Flags, runtime: Runtime) -> None:
 def export(flags: Flags, runtime: Runtime) -> None:
     """Write a classifier as one torch.export or ONNX file, and check it against `predict`."""
     run = Run.open(flags.values["runs"][0], "classification", Runtime(torch.device("cpu")))
-    options, config = flags.over(ExportOptions()), run.config
-    source, output = options.check_source(run), options.output or run.folder / "model.pt2"
+    options, metadata = flags.over(ExportOptions()), export_metadata(run.config)
+    output, (samples, source) = options.path(run), options.sources(run)
+    is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
     expected = (predictor := Predictor(infer_stored)).predict(run, source, 1)
     require_readable(predictor.problems, "so the export cannot be checked on them")
     members = [load_classifier(member) for member in run.members()]
-    model = Ensemble(members, partial(resize, size=tuple(config["size"])))
-    is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
+    model = Ensemble(members, partial(resize, size=tuple(run.config["size"])))
+    int8 = read_inputs(samples.paths, metadata) if options.int8 else None
+    check = check_int8 if options.int8 else check_export
     with atomic_write(output) as draft:  # A file that fails the check is not left behind.
-        export_model(model, tuple(config["stored_size"]), export_metadata(config), draft)
-        verdict = check_export(*load_exported(draft), source, expected)
+        export_model(model, tuple(metadata["size"]), metadata, draft, int8)
+        verdict = check(*load_exported(draft), source, expected)
     runtime.say(f"wrote {output}\n{verdict}")
 
 

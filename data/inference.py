@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from data.decode import read_image
 from data.loader import Loader, Store
 from data.pixels import Decoder, Pixels, Problems, Survey, load_pixels
 from data.presets import PRESETS, Augmentation
 from data.sources import DataOptions, Source, find_images
-from data.transforms import resize
 from utils.cli import Flags
 from utils.distributed import Runtime
 from utils.errors import UserError, require
@@ -23,8 +20,6 @@ from utils.losses import class_logits
 from utils.options import Options, option
 from utils.predictions import Predictions
 from utils.run import SPLIT, Run
-
-CHECKED_IMAGES, EXPORT_TOLERANCE = 16, 2e-3
 
 
 @dataclass(frozen=True)
@@ -44,19 +39,6 @@ class PredictOptions(Options):
         inputs = (path for path in (data, self.like, self.blend, *images) if path and path.exists())
         is_input = self.output.exists() and any(map(self.output.samefile, inputs))
         require(not is_input, f"--output {self.output} is one of the inputs")
-
-
-@dataclass(frozen=True)
-class ExportOptions(Options):
-    output: Path | None = option(None, "FILE.pt2 or FILE.onnx (default: model.pt2 in the run)")
-    data: Path | None = option(None, "images to check the file on (default: the run's own)")
-
-    def check_source(self, run: Run) -> Source:
-        source = find_inputs(DataOptions(self.data)) if self.data else stored_source(run, "train")
-        step = -(-len(source.ids) // CHECKED_IMAGES)
-        paths = [path for path in source.paths[::step] if path.is_file()]
-        require(paths, f"the images of {run.folder} have moved: pass --data with a few to check on")
-        return Source([str(path) for path in paths], paths)
 
 
 def find_inputs(options: DataOptions) -> Source:
@@ -127,38 +109,3 @@ class Predictor:
             )
         parts = [self.predict(*pair, views) for pair in zip(members, sources, strict=True)]
         return replace(stored, logits=np.vstack([part.logits for part in parts]))
-
-
-def export_metadata(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "classes": config["classes"],
-        "channels": config["channels"],
-        "bands": config["options"]["bands"],
-        "size": config["stored_size"],
-        "resize": "turn upright, lay any transparency over white, "
-        "squash to size (height, width) with Pillow's BILINEAR filter, "
-        "divide integers by their type's maximum, and pass float32 [N, channels, height, width]",
-    }
-
-
-def check_export(
-    model: Callable[[Tensor], Tensor],
-    metadata: dict[str, Any],
-    source: Source,
-    expected: Predictions,
-) -> str:
-    """Go from file to label with only what the exported file says, and compare with `predict`."""
-    size, bands = tuple(metadata["size"]), metadata["bands"] and tuple(metadata["bands"])
-    arrays = (
-        torch.from_numpy(read_image(path, size, bands)).permute(2, 0, 1) for path in source.paths
-    )
-    logits = model(torch.cat([resize(array[None], size) for array in arrays]).contiguous()).numpy()
-    gap = float(np.abs(logits - expected.logits).max())
-    require(
-        gap <= EXPORT_TOLERANCE * max(1, np.abs(expected.logits).max()),
-        f"the exported model's logits differ from predict's by {gap:.2g}, so it was not kept",
-    )
-    same = sum(logits.argmax(1) == expected.logits.argmax(1))
-    return (
-        f"checked from file to label: {same} of {len(logits)} as predict, logits within {gap:.1g}"
-    )

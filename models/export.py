@@ -14,18 +14,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.folding import folded
+from models.quantize import is_transformer, round_convolutions, write_quantized
 from utils.errors import UserError, require
-from utils.files import atomic_write
 from utils.options import Size
 
 METADATA = "podium.json"  # the extra file in a .pt2, or the metadata key in an .onnx
 Exported = tuple[Callable[[Tensor], Tensor], dict[str, Any]]
 
 
-def export_model(model: nn.Module, size: Size, metadata: dict[str, Any], path: Path) -> None:
-    """The file takes float32 [any batch, metadata["channels"], *size] in 0-1."""
+def export_model(
+    model: nn.Module, size: Size, metadata: dict[str, Any], path: Path, int8: Tensor | None = None
+) -> None:
+    """The file takes float32 [any batch, metadata["channels"], *size] in 0-1.
+
+    Given sample images as `int8`, an ONNX file computes in 8-bit integers.
+    """
     onnx = is_onnx(path, needs=("onnx", "onnxscript"))
-    model = copy.deepcopy(model).to("cpu", torch.float32).eval()
+    model = folded(copy.deepcopy(model).to("cpu", torch.float32))
+    if int8 is not None and not is_transformer(model):
+        round_convolutions(model, int8)
     for tensor in model.parameters():
         tensor.data = tensor.data.contiguous()  # the formats store channels-last weights badly
     example = (torch.zeros(2, metadata["channels"], *size),)  # a batch of 1 would be fixed at 1
@@ -40,14 +48,15 @@ def export_model(model: nn.Module, size: Size, metadata: dict[str, Any], path: P
             )
             assert converted is not None
             converted.model.metadata_props[METADATA] = text
-            contents = converted.model_proto.SerializeToString()
+            if int8 is None:
+                path.write_bytes(converted.model_proto.SerializeToString())
+            else:
+                write_quantized(converted.model_proto, int8, is_transformer(model), path)
         else:
             program.example_inputs = None
             buffer = io.BytesIO()  # torch's own file writer aborts the process on a full disk
             torch.export.save(program, buffer, extra_files={METADATA: text})
-            contents = buffer.getvalue()
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(contents)
+            path.write_bytes(buffer.getbuffer())
 
 
 def load_exported(path: Path) -> Exported:

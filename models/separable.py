@@ -41,7 +41,7 @@ class Pointwise(nn.Conv2d):
         if not is_small(x):
             return super().forward(x)
         pixels = x[:, :, :: self.stride[0], :: self.stride[0]].permute(0, 2, 3, 1)
-        return F.linear(pixels.contiguous(), self.weight.flatten(1)).permute(0, 3, 1, 2)
+        return F.linear(pixels.contiguous(), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
 class Depthwise(nn.Conv2d):

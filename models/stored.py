@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from models.build import ModelOptions, build_model
 from models.detector import build_detector
+from models.folding import folded
 from models.network import Network
 from utils.cli import Flags
 from utils.errors import UserError
@@ -25,7 +26,7 @@ def _restore(run: Run, build: Callable[[ModelOptions, int, int], Network]) -> Ne
         model.load_state_dict(run.weights(), assign=True)
     except RuntimeError as error:
         raise UserError(f"{run.folder / WEIGHTS} does not fit the run's model") from error
-    return model.place(run.runtime.device).eval()
+    return folded(model).place(run.runtime.device)
 
 
 def load_classifier(run: Run) -> Network:

@@ -4,10 +4,13 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
 
+from data.export_check import read_inputs
+from models import quantize
 from models.export import load_exported
 from tests.helpers import TINY, make_classes, photo, podium, read_csv, read_json, train
 from utils.predictions import Predictions
@@ -208,3 +211,23 @@ def test_our_own_pictures_never_become_data(photos, tmp_path, monkeypatch, fails
     run = train(".", tmp_path / "run")
     assert read_json(run / "config.json")["classes"] == list(CLASSES)
     assert "one of the inputs" in fails("predict", run, "--data", ".", "--output", "red/red0_0.png")
+
+
+def test_an_int8_export_has_integer_convolutions_and_the_same_labels(trained, photos, tmp_path):
+    path = tmp_path / "model.onnx"
+    assert podium("export", trained, "--int8", "--output", path) == 0
+    graph = onnx.load(path).graph
+    kernels = [tensor.data_type for tensor in graph.initializer if tuple(tensor.dims[2:]) == (3, 3)]
+    assert kernels == [onnx.TensorProto.INT8] * 3
+    model, metadata = load_exported(path)
+    files = sorted(photos.rglob("*.png"))
+    labels = [metadata["classes"][k] for k in model(read_inputs(files, metadata)).argmax(1)]
+    assert labels == [file.parent.name for file in files]
+
+
+def test_an_int8_export_that_changes_labels_is_not_kept(trained, tmp_path, fails, monkeypatch):
+    monkeypatch.setattr(quantize, "LEVELS", 0.1)  # Every weight rounds to nothing.
+    (path := tmp_path / "model.onnx").write_text("the earlier file")
+    assert "was not kept" in fails("export", trained, "--int8", "--output", path)
+    assert path.read_text() == "the earlier file" and list(tmp_path.iterdir()) == [path]
+    assert "--int8 writes a .onnx" in fails("export", trained, "--int8", "--output", "model.pt2")

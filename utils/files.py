@@ -17,9 +17,6 @@ PARTIAL = ".partial-"
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to, which then replaces `path` in one step."""
     require(not path.is_dir(), f"{path} is a folder: name a file")
-    if path.name.startswith(PARTIAL):  # An outer call is in charge of it.
-        yield path
-        return
     temporary = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

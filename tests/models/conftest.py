@@ -4,6 +4,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from models.build import ModelOptions, build_model
+from models.folding import folded
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,7 @@ def assert_same():
         images[1] *= torch.linspace(0, 1, size[1])
         expected = reference((images - model.mean) / model.std)
         assert (expected[0] - expected[1]).norm() > 3e-3 * expected.norm(), "the input is ignored"
-        assert (model(images, stop=-1) - expected).norm() < 1e-4 * expected.norm()
+        for form in (model, folded(model)):
+            assert (form(images, stop=-1) - expected).norm() < 1e-4 * expected.norm()
 
     return check

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -6,7 +7,9 @@ from models import export
 from models.build import ModelOptions, build_model
 from models.dinov2 import dinov2
 from models.export import export_model, load_exported
+from models.folding import folded
 from models.network import Network
+from models.quantize import LEVELS, round_convolutions
 from utils.errors import UserError
 
 
@@ -52,3 +55,29 @@ def test_a_missing_or_damaged_file_is_named(name, tmp_path):
     (tmp_path / name).write_text("not a model")
     with pytest.raises(UserError, match=f"{name} is damaged"):
         load_exported(tmp_path / name)
+
+
+def test_an_int8_transformer_multiplies_integers_and_stays_close(tmp_path):
+    model, images, metadata = small_vit().eval(), torch.rand(6, 3, 28, 42), {"channels": 3}
+    export_model(model, (28, 42), metadata, path := tmp_path / "model.onnx", int8=images)
+    assert sum(node.op_type == "MatMulInteger" for node in onnx.load(path).graph.node) == 5
+    run, stored = load_exported(path)
+    assert stored == metadata
+    torch.testing.assert_close(run(images), model(images), atol=0.03, rtol=0)
+
+
+@torch.no_grad()
+def test_rounding_keeps_to_the_grid_and_to_each_channels_mean():
+    conv, images = nn.Conv2d(8, 4, 3, bias=False), torch.rand(5, 8, 1, 1).expand(-1, -1, 6, 6)
+    before = conv(images).mean((0, 2, 3))
+    round_convolutions(conv, images)
+    steps = conv.weight / conv.weight.abs().amax((1, 2, 3), keepdim=True) * LEVELS
+    torch.testing.assert_close(steps, steps.round(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(conv(images).mean((0, 2, 3)), before)
+
+
+def test_folding_removes_the_norms_and_leaves_the_model_alone():
+    model = build_model(ModelOptions("tiny_cnn"), 3)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in folded(model).modules())
+    torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
