@@ -92,29 +92,33 @@ def infer(model: Network, loader: Loader, rows: np.ndarray, views: int = 1) -> T
     """
     runtime = loader.runtime
     batches = np.split(rows, range(loader.batch_size, len(rows), loader.batch_size))
-    mine, outputs = range(runtime.rank, len(batches), runtime.world_size), []
+    mine, outputs = range(runtime.rank, len(batches), runtime.world_size), torch.empty(0)
     model = folded(model)
     with runtime.bar("predicting", len(mine)) as bar:
-        for index in mine:
+        for turn, index in enumerate(mine):
             runtime.seed(index)
             context, seen = loader.context(batches[index]), []
             for inputs in loader.views(batches[index], views):
                 with runtime.autocast():
                     seen.append(model(inputs, *context, start=loader.start).float())
-            outputs.append(torch.stack(seen).mean(0))
+            if turn == 0:  # Small tensors kept from every batch would fragment a CPU's heap.
+                outputs = seen[0].new_zeros(len(mine), *seen[0].shape)
+            outputs[turn, : len(seen[0])] = torch.stack(seen).mean(0)
             bar.update()
-    shares = runtime.gather([output.cpu() for output in outputs])
+    shares = runtime.gather(outputs.cpu())
     turns = (divmod(index, runtime.world_size) for index in range(len(batches)))
-    return torch.cat([shares[rank][turn] for turn, rank in turns])
+    return torch.cat([shares[rank][turn] for turn, rank in turns])[: len(rows)]
 
 
 @torch.no_grad()
-def skip_frozen_prefix(model: Network, stages: Sequence[Stage], loader: Loader) -> Loader:
-    """For the first of `stages`, a loader of its frozen groups' output, computed once.
+def skip_frozen_prefix(
+    model: Network, stage: Stage, stages: Sequence[Stage], loader: Loader
+) -> Loader:
+    """A loader of the output of the stage's frozen groups, computed once.
 
-    A shorter prefix that a later stage will need is stored on the way.
+    It goes by way of the shorter prefixes of the other `stages`, so that each is computed once too.
     """
-    runtime, stage = loader.runtime, stages[0]
+    runtime = loader.runtime
     rows = np.union1d(stage.rows, stage.val_rows)
     for stop in sorted(
         {s.cached_groups for s in stages if 0 < s.cached_groups <= stage.cached_groups}
@@ -176,9 +180,9 @@ def fit(model: Network, stages: Sequence[Stage], loader: Loader, run: Run, seed:
             f"continuing after {len(progress.history)} epoch(s) and {progress.step} step(s)"
         )
     with Board(run, progress.total_steps) as board, checkpoint.saved_at_end():
-        while remaining := stages[progress.stage :]:
-            stage_loader = skip_frozen_prefix(model, remaining, loader)
-            fit_stage(model, remaining[0], stage_loader, checkpoint, board)
+        for stage in stages[progress.stage :]:
+            stage_loader = skip_frozen_prefix(model, stage, stages, loader)
+            fit_stage(model, stage, stage_loader, checkpoint, board)
     model.load_state_dict(checkpoint.best)
     return progress
 

@@ -22,6 +22,7 @@ from data.experiment import Experiment, InputOptions, InspectOptions
 from data.export_check import ExportOptions, check_export, check_int8, export_metadata, read_inputs
 from data.imageset import load_images
 from data.inference import (
+    BATCH_SIZES,
     PredictOptions,
     Predictor,
     decode_for,
@@ -91,8 +92,7 @@ def prepare(flags: Flags, runtime: Runtime) -> Experiment:
     sizing = partial(choose_size, model, flags.over(InputOptions()).image_size)
     images, _, size = load_images(flags.over(DataOptions()), sizing, runtime)
     count = len(images) - len(images.rows_from("test"))
-    recipe = default_recipe(model, flags.over(OptimOptions()), size, count, images.channels)
-    flags = flags.backed_by(recipe)
+    flags = flags.backed_by(default_recipe(flags.including(model), size, count, images.channels))
     if not has_weights(model):
         flags = flags.including(model, flags.over(TrainOptions()).for_random_start())
     return Experiment.of(flags, images, size, runtime)
@@ -191,7 +191,7 @@ def inspect(flags: Flags, runtime: Runtime) -> None:
     if split and options.probe:
         trunk = build_model(model, 1, images.channels, images.statistics_unless_photos(split.train))
         trunk.groups["head"] = torch.nn.Identity()
-        loader = images.loader(size, PredictOptions.batch_size, Augmentation(), runtime)
+        loader = images.loader(size, BATCH_SIZES[runtime.device.type], Augmentation(), runtime)
         features = infer(trunk.place(runtime.device), loader, np.arange(len(images))).numpy()
     if runtime.is_main:
         problems = list(images.pixels.problems.values())

@@ -12,7 +12,7 @@ from torch import Tensor
 from data.imageset import ImageSet
 from data.loader import Loader
 from data.presets import PRESETS, Augmentation
-from data.samplers import SamplerOptions, make_sampler, shuffle
+from data.samplers import SamplerOptions, balanced, make_sampler, shuffle
 from data.splits import Split, SplitOptions, describe_splits, find_families, make_splits
 from utils.cli import Flags
 from utils.distributed import Runtime
@@ -34,6 +34,7 @@ from utils.stages import (
     group_rates,
     growing_sizes,
     require_bands_learned,
+    settle_stage,
 )
 
 
@@ -134,10 +135,13 @@ class Experiment:
 
     def stages(self, main: Stage, split: Split) -> list[Stage]:
         """A curriculum is for the main stage: the short ones around it see every image."""
-        is_curriculum = self.flags.over(SamplerOptions()).sampler == "curriculum"
+        kind = self.flags.over(SamplerOptions()).sampler
         stages = classifier_stages(
-            main, self.options, split.refit, shuffle if is_curriculum else main.sampler
+            main, self.options, split.refit, shuffle if kind == "curriculum" else main.sampler
         )
+        if self.options.settle_epochs:
+            sampler = balanced(self.images.targets) if kind in ("balanced", "top-up") else shuffle
+            stages.append(settle_stage(stages[-1], self.options, sampler))
         require(
             main.best_by or not main.patience, "--patience needs validation and a --best-by score"
         )
@@ -153,8 +157,10 @@ class Experiment:
             progress, images.classes, {k: images.targets[v] for k, v in parts.items()}
         )
         for name, rows in parts.items():
-            if name == "val" and self.options.refit_epochs:  # The final weights have seen these.
-                name, outputs = "val_before_refit", progress.best_outputs
+            if name == "val":
+                outputs = progress.best_outputs
+                if self.options.refit_epochs:  # The final weights have seen these rows.
+                    name = "val_before_refit"
             elif name != "train" or self.options.score_train:
                 outputs = infer(rows)
             else:

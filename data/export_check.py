@@ -1,7 +1,7 @@
 """What an exported file says of itself, and its check against `predict`, from file to label."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from utils.predictions import Predictions
 from utils.run import SPLIT, Run
 
 CHECKED_IMAGES, TOLERANCE = 16, 2e-3
-INT8_SAMPLES, INT8_CHECKED_IMAGES, INT8_AGREEMENT = 32, 256, 0.9
+INT8_SAMPLES, INT8_CHECKED_IMAGES, INT8_TOLERANCE = 32, 256, 0.1
 Model = Callable[[Tensor], Tensor]
 
 
@@ -93,12 +93,13 @@ def check_export(
 def check_int8(
     model: Model, metadata: dict[str, Any], source: Source, expected: Predictions
 ) -> str:
-    """Rounding may tip a close call, but not many."""
-    same = _logits(model, metadata, source.paths).argmax(1) == expected.logits.argmax(1)
-    verdict = f"{same.sum()} of {len(same)}"
+    """Rounding may tip close calls, so the limit is on how far the probabilities move."""
+    ours = replace(expected, logits=_logits(model, metadata, source.paths))
+    moved = np.abs(ours.probabilities - expected.probabilities).sum(1).mean() / 2
+    same = sum(ours.logits.argmax(1) == expected.logits.argmax(1))
+    verdict = f"{same} of {len(ours.ids)} as predict, probabilities moved by {moved:.3f} on average"
     require(
-        same.mean() >= INT8_AGREEMENT,
-        f"in 8 bits the model labels only {verdict} images as predict does, so it was not kept: "
-        "export it without --int8",
+        moved <= INT8_TOLERANCE,
+        f"the 8-bit model is too far off ({verdict}), so it was not kept: export without --int8",
     )
-    return f"checked from file to label: {verdict} as predict"
+    return f"checked from file to label: {verdict}"

@@ -21,6 +21,8 @@ from utils.options import Options, option
 from utils.predictions import Predictions
 from utils.run import SPLIT, Run
 
+BATCH_SIZES = {"cpu": 16, "cuda": 64}  # More would cost a CPU memory, and gain it nothing.
+
 
 @dataclass(frozen=True)
 class PredictOptions(Options):
@@ -31,7 +33,7 @@ class PredictOptions(Options):
     blend: Path | None = option(
         None, "weights and views from `compare --output`, for the same runs"
     )
-    batch_size: int = option(32, "images a batch", 1)
+    batch_size: int | None = option(None, "images a batch (default: 16, or 64 on a GPU)", 1)
 
     def check_output(self, data: Path | None, images: Sequence[Path]) -> None:
         require(not self.output.is_dir(), f"--output {self.output} is a folder: name a file")
@@ -78,7 +80,7 @@ def tta_views(config: dict[str, Any]) -> Augmentation:
 @dataclass
 class Predictor:
     infer: Callable[[Run, Loader, int], Tensor]  # a run's outputs for all rows, over some views
-    batch_size: int = PredictOptions.batch_size
+    batch_size: int | None = None
     problems: Problems = field(default_factory=dict)
 
     def predict(self, run: Run, source: Source, views: int) -> Predictions:
@@ -90,8 +92,9 @@ class Predictor:
         if len(pixels.files):
             store, size = Store(pixels.array, run.runtime), tuple(config["size"])
             no_targets = np.zeros_like(pixels.files)
+            batch_size = self.batch_size or BATCH_SIZES[run.runtime.device.type]
             loader = Loader(
-                store, pixels.digest, no_targets, 1, size, self.batch_size, tta_views(config)
+                store, pixels.digest, no_targets, 1, size, batch_size, tta_views(config)
             )
             outputs = [self.infer(member, loader, views) for member in run.members()]
             logits[pixels.files] = np.mean([class_logits(output).numpy() for output in outputs], 0)

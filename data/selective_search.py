@@ -9,8 +9,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
-from skimage.color import rgb2lab
-from skimage.segmentation import felzenszwalb
 
 Setting = Literal["fast", "thorough"]
 
@@ -67,6 +65,8 @@ SEARCHES: dict[Setting, Search] = {
 
 def selective_search(image: np.ndarray, setting: Setting) -> np.ndarray:
     """Distinct boxes [N, 4] for a uint8 RGB image [H, W, 3], best first, as fractions of it."""
+    from skimage.segmentation import felzenszwalb  # slow, and classifiers need none
+
     search = SEARCHES[setting]
     small = Image.fromarray(image).resize((search.side, search.side), Image.Resampling.BILINEAR)
     hierarchies = []
@@ -85,6 +85,8 @@ def _hsv(image: Image.Image) -> np.ndarray:
 
 
 def _lab(image: Image.Image) -> np.ndarray:
+    from skimage.color import rgb2lab
+
     lab = rgb2lab(np.asarray(image, np.float32) / 255)
     return lab / np.array([100, 128, 128], np.float32) + np.array([0, 0.5, 0.5], np.float32)
 

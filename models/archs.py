@@ -54,9 +54,9 @@ NO_BATCHNORM: dict[str, Any] = {"lr": 1e-4, "scratch_lr": 3e-4}
 VIT: dict[str, Any] = {"lr": 5e-5, "scratch_lr": 3e-4, "min_size": 224, "fixed_size": True}
 
 ARCHS: dict[str, Arch] = {
-    "dinov2_small": dinov2_row("small", 384, 12, lr=7e-5),
-    "dinov2_base": dinov2_row("base", 768, 12, lr=5e-5),
-    "dinov2_large": dinov2_row("large", 1024, 24, lr=3e-5),
+    "dinov2_small": dinov2_row("small", 384, 12, lr=4e-5),
+    "dinov2_base": dinov2_row("base", 768, 12, lr=3e-5),
+    "dinov2_large": dinov2_row("large", 1024, 24, lr=2e-5),
     "pnasnet5large": Arch(pnasnet5large, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
     "nasnetalarge": Arch(nasnetalarge, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
     "inception_resnet_v2": Arch(inception_resnet_v2, "tf_in1k", 299, min_size=75, **HALF),

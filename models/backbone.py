@@ -29,6 +29,11 @@ class Backbone:
         return chain(**self.groups, top=self.classifier or self.pool)
 
 
+class ClassToken(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+
 def chain(**layers: nn.Module) -> nn.Sequential:
     """A Sequential whose layers have names, which become the keys of a stored run."""
     return nn.Sequential(OrderedDict(layers))

@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from models.archs import find_arch
+from models.backbone import ClassToken
+from models.dinov2 import Block
 from models.heads import HEADS, AverageAndMax
 from models.network import Network
 from models.weights import find_weights, load_weights
+from utils.errors import UserError
 from utils.options import Options, option
 
 
@@ -23,8 +26,10 @@ class ModelOptions(Options):
     weights: str = option(
         "default", "default, none, a tag (IMAGENET1K_V1, a1_in1k), hf:REPO or a file"
     )
-    head: Literal["linear", "mlp", "concat"] = option(
-        "linear", "one layer; an MLP on the 1000 ImageNet outputs; or average and max pooling"
+    head: Literal["linear", "token", "mlp", "concat"] = option(
+        "linear",
+        "one layer; the same on DINOv2's class token alone; an MLP on the 1000 ImageNet outputs; "
+        "or average and max pooling",
     )
     dropout: float = option(0.0, "dropout before the head's last layer", low=0, high=0.99)
     patch_drop: float = option(
@@ -63,11 +68,16 @@ def build_model(
         adapt_bands(backbone.groups["stem"], bands, has_weights(options))
 
     pool, features = backbone.pool, backbone.features
-    if options.head == "concat":
+    last = list(backbone.groups.values())[-1]
+    if options.head == "token":
+        if not isinstance(block := next(last.children()), Block):
+            raise UserError(f"--head token is for DINOv2, not for {options.arch}")
+        block.class_only, pool, features = True, ClassToken(), backbone.channels
+    elif options.head == "concat":
         pool, features = AverageAndMax(), 2 * backbone.channels
     elif options.head == "mlp" and backbone.classifier is not None:
         pool, features = backbone.classifier, 1000
-    list(backbone.groups.values())[-1].add_module("pool", pool)
+    last.add_module("pool", pool)
     head = HEADS[options.head](features, outputs, options.dropout)
     mean, std = statistics or (for_bands(mean, bands), for_bands(std, bands))
     model = Network(backbone.groups | {"head": head}, mean, std)

@@ -55,10 +55,13 @@ class Block(nn.Module):
         self.fc1 = TokenLinear(width, 4 * width)
         self.fc2 = TokenLinear(4 * width, width)
         self.scale2 = nn.Parameter(torch.ones(width))
+        self.class_only = False  # The patches are then read but not updated: a quarter of the work.
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, -1, HEAD_WIDTH))
         q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()  # each [B, heads, tokens, HEAD_WIDTH]
+        if self.class_only:
+            q, x = q[:, :, :1], x[:, :1]
         attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         x = torch.addcmul(x, self.scale1, self.proj(attended))
         return torch.addcmul(x, self.scale2, self.fc2(F.gelu(self.fc1(self.norm2(x)))))

@@ -18,6 +18,14 @@ def linear_head(features: int, outputs: int, dropout: float) -> nn.Module:
     return chain(dropout=nn.Dropout(dropout), out=nn.Linear(features, outputs))
 
 
+def zeroed_head(features: int, outputs: int, dropout: float) -> nn.Module:
+    """Until it has learned something it sends the body no gradient, as a head stage would."""
+    head = linear_head(features, outputs, dropout)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return head
+
+
 def mlp_head(features: int, outputs: int, dropout: float) -> nn.Module:
     """The ships report's: BatchNorm after each hidden layer, PReLU on the first three."""
     layers: dict[str, nn.Module] = {}
@@ -44,4 +52,4 @@ def concat_head(features: int, outputs: int, dropout: float) -> nn.Module:
     )
 
 
-HEADS = {"linear": linear_head, "mlp": mlp_head, "concat": concat_head}
+HEADS = {"linear": linear_head, "token": zeroed_head, "mlp": mlp_head, "concat": concat_head}

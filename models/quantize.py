@@ -6,6 +6,7 @@ and get theirs at each call.
 
 import io
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,19 @@ from torch import Tensor, nn
 
 LEVELS = 64  # either side of zero: with more, sums saturate on CPUs that lack VNNI
 PERCENTILE = 99.99  # Rarer activations are clipped, so that the others get finer steps.
-BATCH_SIZE = 4
+BATCH_SIZE, WIDE = 4, 64
 
 
 def is_transformer(model: nn.Module) -> bool:
     return sum(isinstance(layer, nn.LayerNorm) for layer in model.modules()) > 1
+
+
+def _narrowest(shapes: Iterable[Sequence[int]]) -> int:
+    """Convolutions with fewer inputs or outputs stay in floats, given every kernel's shape.
+
+    Depthwise networks lose much in their narrow layers, and gain no speed there.
+    """
+    return WIDE if any(shape[1] == 1 for shape in shapes) else 0
 
 
 @torch.no_grad()
@@ -28,6 +37,8 @@ def round_convolutions(model: nn.Module, samples: Tensor) -> None:
     """Put the weights on their integer grid, with under half the error of plain rounding."""
     means: dict[nn.Module, list[Tensor]] = defaultdict(list)  # of each input channel
     convs = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    narrowest = _narrowest(conv.weight.shape for conv in convs)
+    convs = [conv for conv in convs if min(conv.weight.shape[:2]) >= narrowest]
     hooks = [
         conv.register_forward_pre_hook(lambda conv, x: means[conv].append(x[0].mean((2, 3))))
         for conv in convs
@@ -72,16 +83,19 @@ def write_quantized(proto: Any, samples: Tensor, dynamic: bool, path: Path) -> N
     if dynamic:
         quantization.quantize_dynamic(proto, path, ["MatMul"], **weights)
         return
-    # The normalisation and the head are cheap, and stay in floats.
-    nodes = list(proto.graph.node)
-    convs = [at for at, node in enumerate(nodes) if node.op_type == "Conv"]
+    nodes, shapes = list(proto.graph.node), {t.name: t.dims for t in proto.graph.initializer}
+    convs = {at: shapes[node.input[1]] for at, node in enumerate(nodes) if node.op_type == "Conv"}
+    if narrowest := _narrowest(convs.values()):
+        chosen = [nodes[at] for at, shape in convs.items() if min(shape[:2]) >= narrowest]
+    else:  # All but the normalisation and the head, so that maps stay integers throughout.
+        chosen = nodes[min(convs) : max(convs) + 1]
     with redirect_stdout(io.StringIO()):
         quantization.quantize_static(
             proto,
             path,
             Feeds(samples),
             activation_type=quantization.QuantType.QUInt8,
-            nodes_to_quantize=[node.name for node in nodes[convs[0] : convs[-1] + 1]],
+            nodes_to_quantize=[node.name for node in chosen],
             calibrate_method=quantization.CalibrationMethod.Percentile,
             extra_options={"CalibPercentile": PERCENTILE, "CalibStridedMinMax": 1},
             **weights,

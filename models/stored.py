@@ -20,8 +20,7 @@ from utils.run import WEIGHTS, Run
 def _restore(run: Run, build: Callable[[ModelOptions, int, int], Network]) -> Network:
     config = run.config
     options = replace(Flags(config["options"]).over(ModelOptions()), weights="none")
-    with torch.device("meta"):  # skips the random initialisation
-        model = build(options, config["outputs"], config["channels"])
+    model = build(options, config["outputs"], config["channels"])
     try:
         model.load_state_dict(run.weights(), assign=True)
     except RuntimeError as error:
@@ -30,10 +29,15 @@ def _restore(run: Run, build: Callable[[ModelOptions, int, int], Network]) -> Ne
 
 
 def load_classifier(run: Run) -> Network:
-    return _restore(run, build_model)
+    def build(options: ModelOptions, outputs: int, bands: int) -> Network:
+        with torch.device("meta"):  # skips the random initialisation
+            return build_model(options, outputs, bands)
+
+    return _restore(run, build)
 
 
 def load_detector(run: Run) -> Network:
+    """Its builder runs the trunk, which on the meta device would take seconds of imports."""
     return _restore(run, partial(build_detector, size=tuple(run.config["size"])))
 
 

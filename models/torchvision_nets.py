@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.backbone import Backbone, State, average_pool, chain, pooled, rename
+from models.backbone import Backbone, ClassToken, State, average_pool, chain, pooled, rename
 
 Net = Any  # a torchvision model, whose attributes differ by family
 
@@ -173,11 +173,6 @@ class VitStem(nn.Module):
         patches = self.patches(images).flatten(2).transpose(1, 2)
         first = self.class_token.expand(images.shape[0], -1, -1)
         return torch.cat([first, patches], dim=1) + self.positions
-
-
-class ClassToken(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x[:, 0]
 
 
 def vit(net: Net) -> Backbone:

@@ -25,7 +25,7 @@ runs=()
 for arch in ${ARCHS:-dinov2_small dinov2_base}; do
   launch train "$arch" "${labelled[@]}" --arch "$arch" \
     --weights "${WEIGHTS:-default}" --folds "${FOLDS:-0}" \
-    ${LR:+--lr "$LR"} ${EPOCHS:+--epochs "$EPOCHS"} ${SIZE:+--image-size "$SIZE"} "$@"
+    --epochs "${EPOCHS:-4}" ${LR:+--lr "$LR"} ${SIZE:+--image-size "$SIZE"} "$@"
   runs+=("$OUT/$arch")
 done
 

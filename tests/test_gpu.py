@@ -36,6 +36,11 @@ def test_amp_learns_without_waiting_for_the_device(photos, tmp_path, monkeypatch
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
 
 
+def test_a_compiled_step_learns(photos, tmp_path):
+    run = train(photos, tmp_path, *ON_GPU, "--compile")
+    assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
+
+
 def test_torchrun_trains_on_every_gpu_and_a_cpu_opens_the_run(photos, pretrained, tmp_path):
     flags = "--data", photos, *TINY, *ON_GPU, *pretrained, "--head-epochs", 2, "--batch-size", 2
     finish(start(*flags, "--output-dir", tmp_path, ranks=torch.cuda.device_count()))

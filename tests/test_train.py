@@ -7,10 +7,13 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from sklearn.linear_model import LogisticRegression
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import engine
 import main
+from data.export_check import read_inputs
+from models.stored import load_classifier
 from models.weights import WeightsUnavailable
 from tests.helpers import (
     COLOURS,
@@ -26,7 +29,7 @@ from tests.helpers import (
 )
 from utils.files import held_folder
 from utils.predictions import Predictions
-from utils.run import new_folder
+from utils.run import Run, new_folder
 
 TWO_COLOURS = {name: COLOURS[name] for name in ("blue", "red")}
 
@@ -318,3 +321,15 @@ def test_a_column_of_splits_is_followed(photos, tmp_path):
     )
     assert list(listed["test"]) == ["blue0_3.png", "green0_3.png", "red0_3.png"]
     assert (len(listed["train"]), len(listed["val"])) == (39, 6)
+
+
+def test_settling_reaches_scikit_learns_logistic_regression(photos, pretrained, tmp_path, cpu):
+    flags = "--settle-epochs", 300, "--settle-decay", 50, "--best-by", "last", "--val-share", 0
+    run = train(photos, tmp_path, *pretrained, "--head-epochs", 1, "--epochs", 0, *flags)
+    model, files = load_classifier(Run(run, cpu)), sorted(photos.rglob("*.png"))
+    size = read_json(run / "config.json")["size"]
+    with torch.no_grad():
+        features = model(read_inputs(files, {"size": size, "bands": None}), stop=-1)
+    fitted = LogisticRegression(C=1 / 50).fit(features, [file.parent.name for file in files])
+    ours = model.groups["head"].out.weight.detach().numpy()
+    assert np.linalg.norm(ours - fitted.coef_) < 0.2 * np.linalg.norm(fitted.coef_)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ TIMEOUT = timedelta(hours=12)
 class DeviceOptions(Options):
     device: Literal["cpu", "cuda"] | None = option(None, "default: cuda where there is one")
     amp: bool | None = option(None, "mixed precision (default: on for GPUs, off for CPUs)")
+    compile: bool = option(False, "train through torch.compile, which only long runs repay")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Runtime:
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
+    compile: bool = False
 
     @property
     def is_main(self) -> bool:
@@ -82,6 +84,8 @@ class Runtime:
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """DDP synchronises only what is trainable when it wraps, so wrap again at each stage."""
+        if self.compile:
+            model = cast(nn.Module, torch.compile(model))
         if self.world_size == 1:
             return model
         ids = [self.device] if self.device.type == "cuda" else None
@@ -157,7 +161,7 @@ def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
     if world_size > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=TIMEOUT)
     amp = on_gpu if options.amp is None else options.amp
-    runtime = Runtime(device, half if amp else None, rank, local_rank, world_size)
+    runtime = Runtime(device, half if amp else None, rank, local_rank, world_size, options.compile)
     yield runtime
     if world_size > 1:  # Not after an error: the other ranks may never come.
         runtime.barrier()

@@ -83,8 +83,8 @@ class Updater(Generic[Model]):
         for group in self.optimizer.param_groups:
             group["lr"] = max(group["peak"] * share, floor)
         # Statistics start as a plain mean of the batches so far, or short runs would score with
-        # mostly their initial values.
-        for norm in self.norms:
+        # mostly their initial values. A compiled run is long, and would recompile at each change.
+        for norm in [] if self.runtime.compile else self.norms:
             norm.momentum = 1 / min(self.steps + 1, NORM_STEPS)
         if self.statistics:
             self.last_finite = torch.cat(self.statistics)

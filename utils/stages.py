@@ -18,6 +18,7 @@ from utils.schedules import Schedule
 Sampler = Callable[[np.ndarray, float, np.ndarray, np.random.Generator], np.ndarray]
 # (the model's outputs, their rows) -> scores
 Score = Callable[[Tensor, np.ndarray], dict[str, float]]
+SETTLE_LR = 1e-3
 
 
 class RateSchedule(Protocol):
@@ -78,8 +79,10 @@ class TrainOptions(Options):
     head_epochs: int = option(0, "epochs of a first stage that trains the head alone", 0)
     head_lr: float = option(3e-3, "that stage's peak rate", 1e-12)
     augment_head: bool = option(False, "augment in that stage, which rules out cached features")
-    refit_epochs: int = option(0, "epochs of a last stage on training and validation images", 0)
+    refit_epochs: int = option(0, "epochs of a stage on training and validation images", 0)
     refit_share: float = option(0.1, "that stage starts at this share of the rates", 1e-6, 1)
+    settle_epochs: int = option(0, "epochs of a closing stage that fits a linear head alone", 0)
+    settle_decay: float = option(200.0, "its L2 penalty, against the summed loss (1/C)", 0)
     resize_from: float = option(1.0, "grow the images from this share of their size", 0.1, 1)
     loss: Literal["ce", "bce"] = option("ce", "cross-entropy, or BCE with one logit")
     label_smoothing: float = option(0.0, "share of each label spread over all classes", 0, 1)
@@ -148,6 +151,22 @@ def classifier_stages(
         best_by=None,
     )
     return [*stages, refit] if refit.epochs else stages
+
+
+def settle_stage(last: Stage, options: TrainOptions, sampler: Sampler) -> Stage:
+    """Logistic regression on the tuned body. On few images it beats the head that tuned it."""
+    return replace(
+        last,
+        name="settle",
+        epochs=options.settle_epochs,
+        rates=(0.0,) * (len(last.rates) - 1) + (SETTLE_LR,),
+        schedule=Schedule(schedule="cosine"),
+        optim=OptimOptions("adam", options.settle_decay / len(last.rows)),
+        sampler=sampler,
+        augmented=False,
+        flipped_copies=False,
+        sizes=(),
+    )
 
 
 def require_bands_learned(stages: Sequence[Stage], bands: int, remedy: str) -> None:
