@@ -8,7 +8,12 @@ from data.draws import send
 
 
 def add_noise(images: Tensor, sigma: Tensor) -> Tensor:
-    return torch.randn_like(images).mul_(send(sigma, images).view(-1, 1, 1, 1)).add_(images)
+    """A CPU draws normals slowly and on one core, so each image takes a window of one long draw."""
+    length = images[0].numel()
+    field = torch.randn(2 * length, device=images.device)
+    starts = torch.randint(length, (len(images),)).tolist()
+    noise = torch.stack([field[start : start + length] for start in starts]).view(images.shape)
+    return noise.mul_(send(sigma, images).view(-1, 1, 1, 1)).add_(images)
 
 
 def motion_blur(images: Tensor, length: Tensor, angle: Tensor) -> Tensor:

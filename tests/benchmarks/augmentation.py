@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import random
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from tests.benchmarks.harness import report
 from tests.benchmarks.peers.plain_loop import ships_transform
 from utils.memory import keep_freed_memory
 
-BATCH_SIZE, SECONDS = 32, 4
+BATCH_SIZE, SECONDS, ROUNDS = 32, 1, 5  # The sides take turns, and the median round counts.
 JITTER = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.1}
 SOMETIMES = {"distort": 0.2, "noise": 0.4, "blur": 0.3, "tone": 0.3, "hsv": 0.3, "cutout": 0.5}
 RECIPES = {  # the files, their stored size, the model's size and our options
@@ -112,6 +113,7 @@ def albumentations_whole(recipe, images):
 
 def rate(library, recipe, images, threads):
     torch.set_num_threads(threads)
+    warnings.simplefilter("ignore")
     keep_freed_memory()  # for the peers too, since it is no part of augmenting
     (batch := library(recipe, images))()
     count, started = 0, time.perf_counter()
@@ -128,8 +130,11 @@ def augmentation(bench):
                 sorted((bench.datasets / folder).rglob("*.jpg")), BATCH_SIZE
             )
             images = [Image.open(file).convert("RGB").resize(stored[::-1]) for file in files]
-            ours = pool.apply(rate, (podium, recipe, images, cores))
-            for peer in (pillow, albumentations, *[albumentations_whole] * (recipe == "scenes")):
-                theirs = sum(pool.starmap(rate, [(peer, recipe, images, 1)] * cores, 1))
+            peers = [pillow, albumentations, *[albumentations_whole] * (recipe == "scenes")]
+            sides = [[(podium, recipe, images, cores)]]
+            sides += [[(peer, recipe, images, 1)] * cores for peer in peers]
+            rounds = [[sum(pool.starmap(rate, side, 1)) for side in sides] for _ in range(ROUNDS)]
+            ours, *others = np.median(rounds, axis=0)
+            for peer, theirs in zip(peers, others, strict=True):
                 cells = f"{ours:.0f} images/s", f"{peer.__name__}: {theirs:.0f} images/s"
                 report(f"augmentation, {recipe}", *cells, ours / theirs)
