@@ -13,7 +13,8 @@ from utils.options import Size
 # The recipe on cached features has a budget in pixels: small sets get larger images, more epochs.
 PIXELS_AN_EPOCH, PIXELS_IN_ALL, FEWEST_EPOCHS, MOST_EPOCHS = 6e7, 2.5e8, 2, 10
 SMALLEST_SIDE, USUAL_SIDE, MOST_ENLARGED = 112, 172, 1.25
-WIDEST_ASPECT, HEAD_LR, TOKEN_HEAD_LR, SETTLE_EPOCHS = 4, 1e-3, 2e-3, 8
+WIDEST_ASPECT, HEAD_LR, TOKEN_HEAD_LR = 4, 1e-3, 2e-3
+PROBE_EPOCHS, SETTLE_EPOCHS = 3, 8
 
 
 def fit_size(arch: Arch, size: tuple[float, float]) -> Size:
@@ -70,6 +71,7 @@ def default_recipe(flags: Flags, size: Size, images: int, bands: int) -> dict[st
         "patch_drop": 0.6,
         "batch_size": 16,
         "epochs": min(max(round(PIXELS_IN_ALL / pixels), FEWEST_EPOCHS), MOST_EPOCHS),
+        "head_epochs": PROBE_EPOCHS if flags.values.get("epochs") == 0 else 0,
         "settle_epochs": SETTLE_EPOCHS if settles else 0,
         # A small validation share would pick an epoch by chance.
         "best_by": "loss" if flags.values.get("patience") else "last",

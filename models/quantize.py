@@ -8,6 +8,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,10 @@ def is_transformer(model: nn.Module) -> bool:
 def _narrowest(shapes: Iterable[Sequence[int]]) -> int:
     """Convolutions with fewer inputs or outputs stay in floats, given every kernel's shape.
 
-    Depthwise networks lose much in their narrow layers, and gain no speed there.
+    Depthwise networks lose much in their narrow layers, and gain no speed there. The first kernel
+    tells nothing, since it takes the bands.
     """
-    return WIDE if any(shape[1] == 1 for shape in shapes) else 0
+    return WIDE if any(shape[1] == 1 for shape in islice(shapes, 1, None)) else 0
 
 
 @torch.no_grad()

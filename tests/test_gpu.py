@@ -36,6 +36,12 @@ def test_amp_learns_without_waiting_for_the_device(photos, tmp_path, monkeypatch
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
 
 
+def test_the_default_network_learns_through_its_class_token(photos, tmp_path):
+    flags = "--arch", "dinov2_small", "--weights", "none", "--head", "token", "--patch-drop", 0.5
+    run = train(photos, tmp_path, *ON_GPU, *flags, "--settle-epochs", 2, "--lr", 1e-4)
+    assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
+
+
 def test_a_compiled_step_learns(photos, tmp_path):
     run = train(photos, tmp_path, *ON_GPU, "--compile")
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9

@@ -84,8 +84,9 @@ class Updater(Generic[Model]):
             group["lr"] = max(group["peak"] * share, floor)
         # Statistics start as a plain mean of the batches so far, or short runs would score with
         # mostly their initial values. A compiled run is long, and would recompile at each change.
-        for norm in [] if self.runtime.compile else self.norms:
-            norm.momentum = 1 / min(self.steps + 1, NORM_STEPS)
+        batches = NORM_STEPS if self.runtime.compile else min(self.steps + 1, NORM_STEPS)
+        for norm in self.norms:
+            norm.momentum = 1 / batches
         if self.statistics:
             self.last_finite = torch.cat(self.statistics)
 

@@ -85,9 +85,9 @@ class Bench:
         run = self.scratch / name
         return run, self.podium(*arguments, "--weights", self.weights, "--output-dir", run)
 
-    def ships(self, part, count=None):
-        """A table of the first rows of "train" or "held". A count above `HELD_OUT` for "held"
-        takes the last rows of "train" too, so that part must then be cut short."""
+    def ships(self, part, count=None, trained=None):
+        """A table of the first `count` rows of "train" or "held". If only the first `trained`
+        rows of "train" were used, "held" may take the others too."""
         folder = self.datasets / "ships/train"
         rows = [
             (folder / "images" / r["image"], r["category"]) for r in read_csv(folder / "train.csv")
@@ -98,7 +98,7 @@ class Bench:
             stratify=[label for _, label in rows],
             random_state=0,
         )
-        chosen = train[:count] if part == "train" else (held + train[::-1])[: count or len(held)]
+        chosen = (train if part == "train" else held + train[trained or len(train) :])[:count]
         table = self.scratch / f"{part}-{len(chosen)}.csv"
         with table.open("w", newline="") as file:
             csv.writer(file).writerows([("image", "label"), *chosen])

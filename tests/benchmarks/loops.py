@@ -37,7 +37,8 @@ PLANS = {
 def plain_loop(bench, run, trained, **job):
     """The run's network as plain layers, with its first or its trained weights."""
     config = read_json(run / "config.json")
-    options = ModelOptions(config["options"]["arch"], "none" if trained else bench.weights)
+    arch, head = config["options"]["arch"], config["options"]["head"]
+    options = ModelOptions(arch, "none" if trained else bench.weights, head)
     network = build_model(options, config["outputs"])
     if trained:
         network.load_state_dict(weights(run))
@@ -54,7 +55,8 @@ def plain_loop(bench, run, trained, **job):
 
 def report_memory(measure, ours, peer):
     sizes = f"{ours.megabytes:.0f} MB", f"{peer.megabytes:.0f} MB"
-    report(f"{measure}, peak memory", *sizes, peer.megabytes / ours.megabytes)
+    if ours.megabytes:  # Some sandboxes' kernels do not tell.
+        report(f"{measure}, peak host memory", *sizes, peer.megabytes / ours.megabytes)
 
 
 def compare_training(bench, arch, plan):
@@ -105,7 +107,7 @@ def loops(bench):
     plan = PLANS[bench.device]
     for arch in plan["archs"].split():
         run = compare_training(bench, arch, plan)
-        compare_prediction(bench, run, bench.ships("held", PREDICTED), plan["tta"])
+        compare_prediction(bench, run, bench.ships("held", PREDICTED, plan["images"]), plan["tta"])
     for name in ("resnet18", "defaults"):  # well-trained runs, if the `ships` rows left them
         if (run := bench.scratch / name).exists():
             compare_prediction(bench, run, bench.ships("held"))

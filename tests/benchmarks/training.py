@@ -11,6 +11,7 @@ RIVERS = "--arch resnet18 --image-size 64 --freeze 3 --augment none --epochs 1 -
 
 def ships(bench):
     """Every side keeps its last epoch, so the held-out images choose nothing."""
+    assert bench.weights == "default", "these rows are for pretrained weights"
     train, held = bench.ships("train"), bench.ships("held")
     peer = module("peers.fastai_ships", train, held, bench.device)
     theirs = f"fastai: F1 {peer.said('score'):.3f}, {peer.seconds:.0f} s"

@@ -28,6 +28,7 @@ def test_the_recipe_makes_way_for_typed_options():
         return default_recipe(Flags(typed), (224, 224), 100, 3)
 
     assert recipe()["best_by"] == "last" and recipe(patience=3)["best_by"] == "loss"
+    assert recipe(epochs=0)["head_epochs"] and not recipe()["head_epochs"]
     assert not recipe(head="mlp")["settle_epochs"]
 
 

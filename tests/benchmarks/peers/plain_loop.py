@@ -17,11 +17,11 @@ from torchvision.transforms import v2
 
 
 class Photos(Dataset):
-    def __init__(self, job, table, transform, views=1):
+    def __init__(self, job, table, views):
         with Path(table).open() as file:
             self.rows = list(csv.DictReader(file))
         finish = v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(*job["statistics"])
-        self.transform, self.views = v2.Compose([*transform, *finish]), views
+        self.transforms = [v2.Compose([*steps, *finish]) for steps in views]
         self.classes = job["classes"]
 
     def __len__(self):
@@ -29,7 +29,7 @@ class Photos(Dataset):
 
     def __getitem__(self, index):
         image = Image.open(self.rows[index]["image"]).convert("RGB")
-        views = [self.transform(image) for _ in range(self.views)]
+        views = [transform(image) for transform in self.transforms]
         return views, self.classes.index(self.rows[index]["label"])
 
 
@@ -54,21 +54,23 @@ def batches(job, photos, shuffle=False):
     )
 
 
+def needs_fp16(job):
+    return job["device"] == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def autocast(job):
-    half = torch.bfloat16
-    if job["device"] == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        half = torch.float16
+    half = torch.float16 if needs_fp16(job) else torch.bfloat16
     return torch.autocast(job["device"], half, enabled=job["device"] == "cuda")
 
 
 def train(job, model):
     device = job["device"]
-    loader = batches(job, Photos(job, job["train"], ships_transform(job["size"])), shuffle=True)
+    loader = batches(job, Photos(job, job["train"], [ships_transform(job["size"])]), shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, job["lr"], job["epochs"] * len(loader), pct_start=0.15
     )
-    scaler = torch.amp.GradScaler(device, enabled=device == "cuda")
+    scaler = torch.amp.GradScaler(device, enabled=needs_fp16(job))
     for _ in range(job["epochs"]):
         started = time.perf_counter()
         for (images,), targets in loader:
@@ -87,8 +89,9 @@ def train(job, model):
 
 @torch.inference_mode()
 def predict(job, model):
-    transform = ships_transform(job["size"]) if job["views"] > 1 else [v2.Resize(job["size"])]
-    photos, hits = Photos(job, job["held"], transform, job["views"]), 0
+    plain = [v2.Resize(job["size"])]
+    steps = [plain, [*plain, v2.functional.hflip], *[ships_transform(job["size"])] * job["views"]]
+    photos, hits = Photos(job, job["held"], steps[: job["views"]]), 0
     for views, targets in batches(job, photos):
         with autocast(job):
             logits = sum(model(view.to(job["device"], non_blocking=True)) for view in views)
