@@ -1,6 +1,7 @@
 """`train`, `predict` and the 8-bit export beside a plain loop over the same layers and weights."""
 
 import json
+from statistics import median
 
 import torch
 from torch import nn
@@ -59,6 +60,26 @@ def report_memory(measure, ours, peer):
         report(f"{measure}, peak host memory", *sizes, peer.megabytes / ours.megabytes)
 
 
+def epoch_rates(run):
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["images_per_second"] for line in lines]
+
+
+def compare_own_step(bench, arch, plan):
+    run = bench.scratch / f"{arch}-own-step"
+    module(
+        "own_step",
+        *("--data", bench.ships("train", plan["images"] // 5), "--val-share", 0, "--arch", arch),
+        *("--image-size", plan["size"], "--epochs", 9, "--batch-size", BATCH_SIZE),
+        *("--weights", bench.weights, "--device", bench.device, "--output-dir", run),
+        *SHIPS_AUGMENTATION.split(),
+    )
+    files, ready = (median(epoch_rates(run)[first::2]) for first in (1, 2))
+    report(
+        f"train {arch}, own step", f"{files:.1f} images/s", f"{ready:.1f} images/s", files / ready
+    )
+
+
 def compare_training(bench, arch, plan):
     train, held = bench.ships("train", plan["images"]), bench.ships("held", SCORED)
     run, ours = bench.train(
@@ -67,16 +88,14 @@ def compare_training(bench, arch, plan):
         *("--image-size", plan["size"], "--epochs", plan["epochs"], "--batch-size", BATCH_SIZE),
         *SHIPS_AUGMENTATION.split(),
     )
-    rate = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["images_per_second"]
+    rate = epoch_rates(run)[-1]
     peer = plain_loop(bench, run, False, train=str(train), held=str(held))
-    step = module("own_step", arch, plan["size"], BATCH_SIZE, bench.device).said("rate")
 
     def cell(rate, side):
         return f"{rate:.1f} images/s, accuracy {side.said('accuracy'):.3f}, {side.seconds:.0f} s"
 
     theirs = peer.said("rate")
     report(f"train {arch}", cell(rate, ours), cell(theirs, peer), rate / theirs)
-    report(f"train {arch}, own step", f"{rate:.1f} images/s", f"{step:.1f} images/s", rate / step)
     report_memory(f"train {arch}", ours, peer)
     return run
 
@@ -107,6 +126,7 @@ def loops(bench):
     plan = PLANS[bench.device]
     for arch in plan["archs"].split():
         run = compare_training(bench, arch, plan)
+        compare_own_step(bench, arch, plan)
         compare_prediction(bench, run, bench.ships("held", PREDICTED, plan["images"]), plan["tta"])
     for name in ("resnet18", "defaults"):  # well-trained runs, if the `ships` rows left them
         if (run := bench.scratch / name).exists():

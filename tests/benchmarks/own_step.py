@@ -1,39 +1,29 @@
-"""Our training step on one ready-made batch: the rate that `train` would have with no data path.
+"""`train`, with every other epoch on ready-made batches. One process, so drift affects both alike.
 
-python -m tests.benchmarks.own_step ARCH SIZE BATCH_SIZE DEVICE
+python -m tests.benchmarks.own_step [the options of train]
 """
 
 import sys
-import time
+from unittest.mock import patch
 
-import torch
-import torch.nn.functional as F
+import engine
+import main
+from data.loader import Loader
 
-from models.build import ModelOptions, build_model
-from utils.distributed import DeviceOptions, open_runtime
-from utils.optim import OptimOptions, Updater
-
-STEPS = {"cpu": 10, "cuda": 100}
+read_batch, train_one_epoch, ready = Loader.batch, engine.train_one_epoch, {}
 
 
-def step_rate(arch, size, batch_size, runtime):
-    model = build_model(ModelOptions(arch, "none"), 5).place(runtime.device)
-    updater = Updater(model, dict.fromkeys(model.groups, 1e-4), OptimOptions(), runtime)
-    images = torch.rand(batch_size, 3, size, size, device=runtime.device)
-    targets = torch.randint(5, (batch_size,), device=runtime.device)
-    for steps in (3, STEPS[runtime.device.type]):  # The first few warm up.
-        started = time.perf_counter()
-        for _ in range(steps):
-            updater.begin(1, 0)
-            with runtime.autocast():
-                outputs = model(images)
-            updater.backward(loss := F.cross_entropy(outputs.float(), targets))
-            updater.step()
-        loss.item()  # waits for a GPU
-    return steps * batch_size / (time.perf_counter() - started)
+def ready_batch(loader, draws, augmented):
+    if len(draws) not in ready:
+        ready[len(draws)] = read_batch(loader, draws, augmented)
+    return ready[len(draws)]
+
+
+def alternating(model, stage, loader, updater, progress, board):
+    with patch.object(Loader, "batch", read_batch if progress.epoch % 2 else ready_batch):
+        train_one_epoch(model, stage, loader, updater, progress, board)
 
 
 if __name__ == "__main__":
-    arch, size, batch_size, device = sys.argv[1:]
-    with open_runtime(DeviceOptions(device)) as runtime:
-        print(f"rate {step_rate(arch, int(size), int(batch_size), runtime)}")
+    with patch.object(engine, "train_one_epoch", alternating):
+        sys.exit(main.main(sys.argv[1:]))
