@@ -9,7 +9,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 def keep_freed_memory() -> None:
     """glibc returns each large tensor to the system, and faults the next one in page by page.
 
-    On a CPU that can cost a third of a step. Keeping the memory costs about a tenth more of it.
+    On a CPU that can cost a third of a step. Keeping the memory costs about an eighth more of it.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
