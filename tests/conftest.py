@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from models.weights import WeightsUnavailable, find_weights
 from tests.helpers import make_classes, make_voc, podium, train, weights
 from utils.distributed import Runtime
 
@@ -44,6 +45,15 @@ def pretrained(trained, tmp_path_factory):
     body = {k.removeprefix("groups."): v for k, v in weights(trained).items() if ".st" in k}
     save_file(body, path)
     return "--weights", path
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    """The default network's published weights, which are downloaded once."""
+    try:
+        return find_weights("dinov2_small", "hf:facebook/dinov2-small")
+    except WeightsUnavailable as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

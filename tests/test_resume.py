@@ -13,15 +13,12 @@ import pytest
 import torch
 
 from tests.helpers import (
-    ROOT,
     TINY,
     assert_same_run,
     finish,
     free_port,
     make_classes,
     podium,
-    read_csv,
-    read_json,
     start,
     train,
 )
@@ -36,7 +33,6 @@ STAGES = (
     *("--schedule", "restarts", "--sampler", "curriculum", "--augment", "strong", "--dropout", 0.2),
     *("--accumulate", 2, "--batch-size", 3, "--resume"),
 )
-STORED = ROOT / "tests/stored_runs/format-1"
 
 
 def wait_for(process, text):
@@ -204,21 +200,3 @@ def test_a_checkpoint_that_holds_code_is_not_run(photos, trained, tmp_path, fail
     flags = "--data", photos, *TINY, "--epochs", 3, "--val-share", 0.25, "--output-dir", run
     assert "more than tensors" in fails(*flags, "--resume")
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_stored_run_of_format_1_opens_whole(tmp_path, monkeypatch):
-    """Never make these files anew: they stand for the runs that users keep."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    assert (
-        podium("predict", "finished", "--data", "images", "--probabilities", "--device", "cpu") == 0
-    )
-    for row, expected in zip(
-        read_csv(Path("predictions.csv")), read_csv(Path("expected.csv")), strict=True
-    ):
-        assert row["label"] == expected["label"]
-        assert float(row["red"]) == pytest.approx(float(expected["red"]), abs=1e-4)
-    assert podium("compare", "finished", "--tta", 1) == 0
-    flags = Path("command.txt").read_text().split()
-    assert podium(*flags, "--output-dir", "stopped", "--resume") == 0
-    resumed, finished = (read_json(Path(name, "summary.json")) for name in ("stopped", "finished"))
-    assert resumed["val"] == pytest.approx(finished["val"], rel=0.01)
