@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.cache import NoRoom
-from data.loader import Loader
-from data.samplers import plan_steps
-from models.folding import folded
-from models.network import Network
-from utils.board import Board
-from utils.checkpoint import Checkpoint
-from utils.distributed import Runtime
-from utils.interrupts import interrupts
-from utils.optim import Diverged, Updater
-from utils.progress import Progress, describe_epoch, seed_of
-from utils.range_test import has_blown_up
-from utils.run import Run
-from utils.stages import Stage
+from .data.cache import NoRoom
+from .data.loader import Loader
+from .data.samplers import plan_steps
+from .models.fuse import folded
+from .models.network import Network
+from .utils.distributed import Runtime
+from .utils.interrupts import interrupts
+from .utils.run import Run
+from .utils.training.checkpoint import Checkpoint
+from .utils.training.lr_finder import has_blown_up
+from .utils.training.optim import Diverged, Updater
+from .utils.training.stage import Stage
+from .utils.training.state import Progress, describe_epoch, seed_of
+from .utils.training.tensorboard import Board
 
 CHECK_STEPS = 25  # The host reads the loss, and so waits for a GPU, only this often.
 SHOWN_IMAGES = 16

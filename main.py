@@ -1,7 +1,18 @@
 """The commands. Each reads its options and wires the pieces together."""
 
-import shlex
 import sys
+
+if not __package__:
+    # Run as a script: load this folder as the package `podium`, for the imports below (PEP 366).
+    from importlib.util import module_from_spec, spec_from_file_location
+
+    spec = spec_from_file_location("podium", __file__.removesuffix("main.py") + "__init__.py")
+    assert spec and spec.loader
+    sys.modules["podium"] = module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["podium"])
+    __package__ = "podium"
+
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,15 +24,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import crops, demo, regions
-from data.audit_page import write_inspection
-from data.detection import DetectionSet, DetectorOptions
-from data.detection_output import DetectOptions, publish_detector, write_detections
-from data.duplicates import find_duplicates
-from data.experiment import Experiment, InputOptions, InspectOptions
-from data.export_check import ExportOptions, check_export, check_int8, export_metadata, read_inputs
-from data.imageset import load_images
-from data.inference import (
+from .data import demo
+from .data.audit.page import write_inspection
+from .data.dataset import load_images
+from .data.detection.dataset import DetectionSet, DetectorOptions
+from .data.detection.output import DetectOptions, publish_detector, write_detections
+from .data.detection.proposals import Scenes, SearchOptions
+from .data.duplicates import find_duplicates
+from .data.formats.annotations import AnnotationOptions
+from .data.formats.base import DataOptions
+from .data.formats.submission import read_sample, write_predictions
+from .data.loader import Loader
+from .data.samplers import SamplerOptions
+from .data.splits import Split, SplitOptions, link_families, make_splits
+from .data.transforms.pipeline import resize
+from .data.transforms.presets import Augmentation
+from .engine import fit, infer, range_test
+from .models.build import ModelOptions, build_model, chosen_weights, has_weights
+from .models.detection import crops, regions
+from .models.detection.detector import CATNET, build_detector, detector_size
+from .models.experiment import Experiment, InputOptions, InspectOptions
+from .models.export.formats import export_model, is_onnx, load_exported
+from .models.export.verify import (
+    ExportOptions,
+    check_export,
+    check_int8,
+    export_metadata,
+    read_inputs,
+)
+from .models.gradcam import heat_maps
+from .models.inference import (
     BATCH_SIZES,
     PredictOptions,
     Predictor,
@@ -29,44 +61,38 @@ from data.inference import (
     find_inputs,
     require_readable,
 )
-from data.loader import Loader
-from data.presets import Augmentation
-from data.proposals import Scenes, SearchOptions
-from data.samplers import SamplerOptions
-from data.sources import DataOptions
-from data.splits import Split, SplitOptions, link_families, make_splits
-from data.submission import read_sample, write_predictions
-from data.transforms import resize
-from engine import fit, infer, range_test
-from models.archs import find_arch
-from models.build import ModelOptions, build_model, chosen_weights, has_weights
-from models.defaults import choose_size, default_recipe, fit_size
-from models.detector import CATNET, build_detector, detector_size
-from models.export import export_model, is_onnx, load_exported
-from models.heatmaps import heat_maps
-from models.network import Network
-from models.stored import Ensemble, load_classifier, load_detector
-from models.weights import WeightsUnavailable, find_weights
-from utils.average_precision import Detections
-from utils.cli import Command, Flags, run_command, typed
-from utils.compare import CompareOptions, compare_runs, describe_comparison, read_blend
-from utils.distributed import Runtime
-from utils.errors import UserError, require
-from utils.files import atomic_write, write_json
-from utils.metrics import classification_scores, describe_scores
-from utils.optim import OptimOptions
-from utils.predictions import blend
-from utils.range_test import RangeOptions
-from utils.results import Results, merge_folds, publish
-from utils.run import CONFIG, SPLIT, Run, RunOptions, common_classes, make_config, new_folder
-from utils.schedules import Schedule
-from utils.stages import Stage, TrainOptions, require_bands_learned
+from .models.network import Network
+from .models.recipes import choose_size, default_recipe, fit_size
+from .models.registry import find_arch
+from .models.stored import Ensemble, load_classifier, load_detector
+from .models.weights import WeightsUnavailable, find_weights
+from .utils.cli import Command, Flags, run_command, typed
+from .utils.distributed import Runtime
+from .utils.errors import UserError, require
+from .utils.evaluation.average_precision import Detections
+from .utils.evaluation.compare import CompareOptions, compare_runs, describe_comparison, read_blend
+from .utils.evaluation.metrics import classification_scores, describe_scores
+from .utils.evaluation.predictions import blend
+from .utils.files import atomic_write, write_json
+from .utils.report.results import Results, merge_folds, publish
+from .utils.run import CONFIG, SPLIT, Run, RunOptions, common_classes, make_config, new_folder
+from .utils.training.lr_finder import RangeOptions
+from .utils.training.optim import OptimOptions
+from .utils.training.schedules import Schedule
+from .utils.training.stage import Stage, TrainOptions, require_bands_learned
 
 TRAINING = (
     *(DataOptions, ModelOptions, RunOptions, TrainOptions, SplitOptions, InputOptions),
     *(OptimOptions, Schedule, SamplerOptions, Augmentation),
 )
-DETECTION = (DetectorOptions, SearchOptions, ModelOptions, RunOptions, SplitOptions)
+DETECTION = (
+    AnnotationOptions,
+    DetectorOptions,
+    SearchOptions,
+    ModelOptions,
+    RunOptions,
+    SplitOptions,
+)
 
 
 def fetch_weights(model: ModelOptions, runtime: Runtime) -> None:
@@ -319,9 +345,9 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str]) -> int:
-    return run_command(COMMANDS, argv)
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(COMMANDS, sys.argv[1:] if argv is None else argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

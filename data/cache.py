@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from utils.errors import UserError
-from utils.files import PARTIAL
+from ..utils.errors import UserError
+from ..utils.files import PARTIAL
 
 VERSION = 1  # part of every key: raise it when the same inputs would give other contents
 GIGABYTE = 10**9

@@ -16,8 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from utils.errors import UserError, require
-from utils.options import Size
+from ..utils.errors import UserError, require
+from ..utils.options import Size
 
 MAX_PIXELS = 300_000_000
 MAX_BANDS = 512

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.cache import cached_folder
+from .cache import cached_folder
 
 NOTICE = "no --data given: training on scikit-learn's digits, as a demonstration"
 SIDE, PATCHES = 32, 5  # A ViT needs a few patches a side.

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.cache import cached_array, key_of
-from data.pixels import Decoder
-from data.presets import Augmentation
-from data.transforms import augment, mix, resize
-from utils.distributed import Runtime
-from utils.options import Size
+from ..utils.distributed import Runtime
+from ..utils.options import Size
+from .cache import cached_array, key_of
+from .pixels import Decoder
+from .transforms.pipeline import augment, mix, resize
+from .transforms.presets import Augmentation
 
 RESIDENT_SHARE = 0.2  # of a GPU's free memory, which an array may take
 

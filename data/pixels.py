@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from data.cache import NoRoom, cached_array, key_of
-from data.decode import BadImage, Header, probe, read_image
-from utils.distributed import Runtime
-from utils.options import Size
+from ..utils.distributed import Runtime
+from ..utils.options import Size
+from .cache import NoRoom, cached_array, key_of
+from .decode import BadImage, Header, probe, read_image
 
 Result = TypeVar("Result")
 CHUNK_BYTES = 32 * 2**20

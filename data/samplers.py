@@ -10,9 +10,9 @@ from typing import Literal
 
 import numpy as np
 
-from utils.errors import require
-from utils.options import Options, option
-from utils.stages import Sampler
+from ..utils.errors import require
+from ..utils.options import Options, option
+from ..utils.training.stage import Sampler
 
 Generator = np.random.Generator
 

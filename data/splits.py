@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data.duplicates import Pair, find_duplicates, link_rows
-from data.imageset import ImageSet
-from utils.errors import require, some_of
-from utils.options import Options, option
+from ..utils.errors import require, some_of
+from ..utils.options import Options, option
+from .dataset import ImageSet
+from .duplicates import Pair, find_duplicates, link_rows
 
 
 @dataclass(frozen=True)

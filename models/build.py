@@ -8,14 +8,14 @@ from typing import Literal
 import torch
 from torch import nn
 
-from models.archs import find_arch
-from models.backbone import ClassToken
-from models.dinov2 import Block
-from models.heads import HEADS, AverageAndMax
-from models.network import Network
-from models.weights import find_weights, load_weights
-from utils.errors import UserError
-from utils.options import Options, option
+from ..utils.errors import UserError
+from ..utils.options import Options, option
+from .backbones.base import ClassToken
+from .backbones.dinov2 import Block
+from .heads import HEADS, AverageAndMax
+from .network import Network
+from .registry import find_arch
+from .weights import find_weights, load_weights
 
 
 @dataclass(frozen=True)

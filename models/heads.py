@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from models.backbone import chain
+from .backbones.base import chain
 
 
 class AverageAndMax(nn.Module):

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from models.build import ModelOptions, build_model
-from models.detector import build_detector
-from models.folding import folded
-from models.network import Network
-from utils.cli import Flags
-from utils.errors import UserError
-from utils.losses import class_logits
-from utils.run import WEIGHTS, Run
+from ..utils.cli import Flags
+from ..utils.errors import UserError
+from ..utils.run import WEIGHTS, Run
+from ..utils.training.losses import class_logits
+from .build import ModelOptions, build_model
+from .detection.detector import build_detector
+from .fuse import folded
+from .network import Network
 
 
 def _restore(run: Run, build: Callable[[ModelOptions, int, int], Network]) -> Network:

@@ -10,8 +10,8 @@ from urllib.request import Request, urlopen
 import torch
 from safetensors.torch import load_file
 
-from models.backbone import Backbone, State
-from utils.errors import UserError, require, some_of
+from ..utils.errors import UserError, require, some_of
+from .backbones.base import Backbone, State
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 TIMEOUT = 10  # seconds for a server to answer at all

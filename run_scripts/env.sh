@@ -41,5 +41,5 @@ torchvision_weights() {
   esac
 }
 
-# table ROW ...: print scores from JSON files as a Markdown table. See utils/score_table.py.
-table() { PYTHONPATH=$ROOT "$PYTHON" -P -m utils.score_table "$@"; }
+# table ROW ...: print scores from JSON files as a Markdown table. See run_scripts/score_table.py.
+table() { "$PYTHON" "$ROOT/run_scripts/score_table.py" "$@"; }

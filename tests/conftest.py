@@ -4,9 +4,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from models.weights import WeightsUnavailable, find_weights
-from tests.helpers import make_classes, make_voc, podium, train, weights
-from utils.distributed import Runtime
+import main  # noqa: F401 (loads the checkout as the package `podium`)
+from podium.models.weights import WeightsUnavailable, find_weights
+from podium.utils.distributed import Runtime
+from tests.helpers import cli, make_classes, make_voc, train, weights
 
 
 def pytest_configure():
@@ -72,7 +73,7 @@ def fails(capsys):
 
     def run(*arguments):
         capsys.readouterr()
-        assert podium(*arguments) == 1
+        assert cli(*arguments) == 1
         message = capsys.readouterr().err
         assert "Traceback" not in message
         return message

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
-import main
+from podium import main
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
@@ -58,13 +58,13 @@ def make_voc(folder, train=20, val=6):
     return folder
 
 
-def podium(*arguments):
+def cli(*arguments):
     """Run a command in this process, and give its exit status."""
     return main.main([str(argument) for argument in arguments])
 
 
 def train(data, run, *more):
-    assert podium("--data", data, "--output-dir", run, *TINY, "--epochs", 3, *more) == 0
+    assert cli("--data", data, "--output-dir", run, *TINY, "--epochs", 3, *more) == 0
     return run
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from data.voc import read_voc
-from tests.helpers import history, podium, read_csv, read_json
-from utils.boxes import iou
+from podium.data.formats.voc import read_voc
+from podium.utils.box_ops import iou
+from tests.helpers import cli, history, read_csv, read_json
 
 SHARED = "--arch", "tiny_cnn", "--image-size", 48, "--views", 4, "--lr", 3e-3, "--proposals", 60
 CATNET = (
@@ -28,8 +28,7 @@ CATNET = (
 
 def train_detector(voc, run, *flags):
     assert (
-        podium("train-detector", "--data", voc, "--output-dir", run, "--val-share", 0.2, *flags)
-        == 0
+        cli("train-detector", "--data", voc, "--output-dir", run, "--val-share", 0.2, *flags) == 0
     )
     return run
 
@@ -75,9 +74,7 @@ def test_catnet_goes_through_all_its_stages(voc, tmp_path):
     assert list(summary["stages"]) == ["balanced", "mining 1", "mining 2", "boxes"]
     assert history(run)[-1]["val_iou_after"] > history(run)[-1]["val_iou_before"]
     assert summary["test"]["ap50"] > 0.5
-    assert (
-        podium("detect", run, "--data", voc / "JPEGImages/021.jpg", "--output-dir", tmp_path) == 0
-    )
+    assert cli("detect", run, "--data", voc / "JPEGImages/021.jpg", "--output-dir", tmp_path) == 0
     rows = read_csv(tmp_path / "detections.csv")
     assert rows and all(row["label"] == "box" and float(row["score"]) >= 0.75 for row in rows)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from podium.utils.evaluation.predictions import Predictions
 from tests.helpers import (
     ROOT,
     TINY,
@@ -18,7 +19,6 @@ from tests.helpers import (
     weights,
 )
 from tests.test_detect import SHARED
-from utils.predictions import Predictions
 
 
 def test_two_ranks_take_the_steps_of_one_with_twice_the_batch(photos, pretrained, tmp_path):

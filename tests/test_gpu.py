@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from data.loader import Store
-from tests.helpers import TINY, finish, podium, read_csv, read_json, start, train
+from podium.data.loader import Store
+from podium.utils.distributed import Runtime
+from podium.utils.training.optim import Updater
+from tests.helpers import TINY, cli, finish, read_csv, read_json, start, train
 from tests.test_detect import CATNET, SHARED, train_detector
-from utils.distributed import Runtime
-from utils.optim import Updater
 
 pytestmark = pytest.mark.gpu
 ON_GPU = "--device", "cuda", "--epochs", 6, "--val-share", 0.25
@@ -51,7 +51,7 @@ def test_torchrun_trains_on_every_gpu_and_a_cpu_opens_the_run(photos, pretrained
     flags = "--data", photos, *TINY, *ON_GPU, *pretrained, "--head-epochs", 2, "--batch-size", 2
     finish(start(*flags, "--output-dir", tmp_path, ranks=torch.cuda.device_count()))
     assert (
-        podium(
+        cli(
             "predict", tmp_path, "--data", photos, "--device", "cpu", "--output", tmp_path / "p.csv"
         )
         == 0

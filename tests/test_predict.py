@@ -9,17 +9,17 @@ import pytest
 import torch
 from PIL import Image
 
-from data.export_check import read_inputs
-from models import quantize
-from models.export import load_exported
-from tests.helpers import TINY, make_classes, photo, podium, read_csv, read_json, train
-from utils.predictions import Predictions
+from podium.models.export import quantize
+from podium.models.export.formats import load_exported
+from podium.models.export.verify import read_inputs
+from podium.utils.evaluation.predictions import Predictions
+from tests.helpers import TINY, cli, make_classes, photo, read_csv, read_json, train
 
 CLASSES = "blue", "green", "red"
 
 
 def shares(output, *arguments):
-    assert podium("predict", *arguments, "--output", output, "--probabilities") == 0
+    assert cli("predict", *arguments, "--output", output, "--probabilities") == 0
     return {
         row["image"]: np.array([float(row[name]) for name in CLASSES]) for row in read_csv(output)
     }
@@ -80,7 +80,7 @@ def test_a_bad_file_gets_no_label_and_the_others_keep_theirs(photos, trained, tm
 def test_a_replaced_image_gets_a_new_answer(photos, trained, tmp_path):
     for name in ("red", "green"):
         shutil.copy2(photos / name / f"{name}0_0.png", tmp_path / "x.png")
-        podium("predict", trained, "--data", tmp_path / "x.png", "--output", tmp_path / "p.csv")
+        cli("predict", trained, "--data", tmp_path / "x.png", "--output", tmp_path / "p.csv")
         assert read_csv(tmp_path / "p.csv") == [{"image": "x.png", "label": name}]
 
 
@@ -99,13 +99,13 @@ def test_like_follows_the_sample_and_never_overwrites_it(photos, trained, tmp_pa
         sample,
     )
     assert "one of the inputs" in fails(*flags, "--output", sample)
-    assert podium(*flags, "--output", tmp_path / "out.csv") == 0
+    assert cli(*flags, "--output", tmp_path / "out.csv") == 0
     assert (tmp_path / "out.csv").read_text().split() == ["id,colour", "blue0_2,blue", "red0_1,red"]
 
 
 def test_compare_fits_a_blend_that_predict_uses(photos, trained, second, tmp_path, fails):
     blend = tmp_path / "blend.json"
-    assert podium("compare", trained, second, "--output", blend) == 0
+    assert cli("compare", trained, second, "--output", blend) == 0
     result = read_json(blend)
     table = result["table"]
     assert table[str(trained)]["loss"] == pytest.approx(
@@ -127,12 +127,12 @@ def test_compare_fits_a_blend_that_predict_uses(photos, trained, second, tmp_pat
 def test_compare_refuses_splits_that_would_leak(photos, trained, tmp_path, fails):
     other = train(photos, tmp_path / "other", "--val-share", 0.25, "--split-seed", 1)
     assert "would leak" in fails("compare", trained, other)
-    assert podium("compare", trained, train(photos, tmp_path / "folds", "--folds", 2)) == 0
+    assert cli("compare", trained, train(photos, tmp_path / "folds", "--folds", 2)) == 0
 
 
 def test_compare_never_runs_refitted_weights_on_validation(photos, tmp_path):
     run = train(photos, tmp_path / "run", "--refit-epochs", 1)
-    assert podium("compare", run, "--tta", 3, "--output", tmp_path / "c.json") == 0
+    assert cli("compare", run, "--tta", 3, "--output", tmp_path / "c.json") == 0
     table = read_json(tmp_path / "c.json")["table"]
     assert table[str(run)]["loss"] == pytest.approx(
         read_json(run / "summary.json")["val_before_refit"]["loss"]
@@ -143,7 +143,7 @@ def test_compare_never_runs_refitted_weights_on_validation(photos, tmp_path):
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_an_exported_file_and_pillow_give_predicts_answer(photos, tmp_path, suffix):
     run = train(photos, tmp_path / "run", "--image-size", 40, "--folds", 2, "--epochs", 1)
-    assert podium("export", run, "--output", tmp_path / f"model{suffix}") == 0
+    assert cli("export", run, "--output", tmp_path / f"model{suffix}") == 0
     model, metadata = load_exported(tmp_path / f"model{suffix}")
     image = Image.fromarray(photo((90, 120, 130), np.random.default_rng(5), (50, 45)))
     image.save(tmp_path / "new.png")
@@ -158,7 +158,7 @@ def test_inspect_lists_duplicates_and_bad_files(tmp_path, capsys):
     data = make_classes(tmp_path / "data")
     shutil.copy(data / "red/red0_0.png", data / "blue/twin.png")
     (data / "red/empty.jpg").touch()
-    assert podium("inspect", "--data", data, "--output-dir", tmp_path / "out", "--no-probe") == 0
+    assert cli("inspect", "--data", data, "--output-dir", tmp_path / "out", "--no-probe") == 0
     (pair,) = read_csv(tmp_path / "out/duplicates.csv")
     assert {"red/red0_0.png", "blue/twin.png"} <= set(pair.values())
     assert "empty.jpg" in (tmp_path / "out/report.html").read_text()
@@ -172,7 +172,7 @@ def test_inspect_leaves_a_runs_report_alone(photos, trained, fails):
 
 def test_find_lr_suggests_a_rate_that_trains(photos, tmp_path):
     assert (
-        podium("find-lr", "--data", photos, *TINY, "--output-dir", tmp_path / "test", "--steps", 40)
+        cli("find-lr", "--data", photos, *TINY, "--output-dir", tmp_path / "test", "--steps", 40)
         == 0
     )
     result = read_json(tmp_path / "test/find-lr.json")
@@ -196,7 +196,7 @@ def test_compare_knows_images_by_content_not_by_name(photos, trained, tmp_path, 
     rows = [f"{path.stem},{path.parent.name}" for path in copy.rglob("*.png")]
     (copy / "labels.csv").write_text("\n".join(["image,label", *rows]))
     from_table = train(copy / "labels.csv", tmp_path / "table", "--val-share", 0.25)
-    assert podium("compare", trained, from_table) == 0
+    assert cli("compare", trained, from_table) == 0
     for path in copy.rglob("*.png"):
         Image.open(path).transpose(Image.Transpose.ROTATE_180).save(path)
     assert "has moved or changed" in fails("compare", from_table)
@@ -207,7 +207,7 @@ def test_compare_knows_images_by_content_not_by_name(photos, trained, tmp_path, 
 
 def test_our_own_pictures_never_become_data(photos, tmp_path, monkeypatch, fails):
     monkeypatch.chdir(shutil.copytree(photos, tmp_path / "data"))
-    assert podium("find-lr", "--data", ".", *TINY, "--steps", 10, "--lr-range", "1e-4,1e-2") == 0
+    assert cli("find-lr", "--data", ".", *TINY, "--steps", 10, "--lr-range", "1e-4,1e-2") == 0
     run = train(".", tmp_path / "run")
     assert read_json(run / "config.json")["classes"] == list(CLASSES)
     assert "one of the inputs" in fails("predict", run, "--data", ".", "--output", "red/red0_0.png")
@@ -215,7 +215,7 @@ def test_our_own_pictures_never_become_data(photos, tmp_path, monkeypatch, fails
 
 def test_an_int8_export_has_integer_convolutions_and_the_same_labels(trained, photos, tmp_path):
     path = tmp_path / "model.onnx"
-    assert podium("export", trained, "--int8", "--output", path) == 0
+    assert cli("export", trained, "--int8", "--output", path) == 0
     graph = onnx.load(path).graph
     kernels = [tensor.data_type for tensor in graph.initializer if tuple(tensor.dims[2:]) == (3, 3)]
     assert kernels == [onnx.TensorProto.INT8] * 3

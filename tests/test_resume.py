@@ -12,19 +12,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from podium.utils.interrupts import interrupts
+from podium.utils.training.optim import Updater
 from tests.helpers import (
     TINY,
     assert_same_run,
+    cli,
     finish,
     free_port,
     make_classes,
-    podium,
     start,
     train,
 )
 from tests.test_detect import CATNET, SHARED
-from utils.interrupts import interrupts
-from utils.optim import Updater
 
 KILLS = int(os.environ.get("KILLS", 2))
 # Three stages, with every kind of state: a cached prefix, restarts, a curriculum, an average.
@@ -60,7 +60,7 @@ def run_with_signals(monkeypatch, every, *arguments):
 
     with monkeypatch.context() as patch:
         patch.setattr(Updater, "step", signalled_step)
-        while status := podium(*arguments):
+        while status := cli(*arguments):
             assert status == 130
             stops += 1
     assert stops > 1
@@ -69,7 +69,7 @@ def run_with_signals(monkeypatch, every, *arguments):
 @pytest.mark.parametrize("more", [(), ("--amp", "--schedule", "plateau", "--plateau-epochs", 1)])
 def test_signals_within_epochs_change_nothing(photos, pretrained, tmp_path, monkeypatch, more):
     flags = "--data", photos, *TINY, *pretrained, *STAGES, *more, "--output-dir"
-    assert podium(*flags, tmp_path / "whole") == 0
+    assert cli(*flags, tmp_path / "whole") == 0
     run_with_signals(monkeypatch, 4, *flags, tmp_path / "stopped")
     assert_same_run(tmp_path / "whole", tmp_path / "stopped")
 
@@ -88,7 +88,7 @@ def test_detectors_resume_too(voc, tmp_path, monkeypatch, detector):
         "--resume",
         "--output-dir",
     )
-    assert podium(*flags, tmp_path / "whole") == 0
+    assert cli(*flags, tmp_path / "whole") == 0
     run_with_signals(monkeypatch, 5, *flags, tmp_path / "stopped")
     assert_same_run(tmp_path / "whole", tmp_path / "stopped")
 
@@ -164,7 +164,7 @@ def test_a_used_folder_or_another_job_is_refused_and_nothing_is_touched(
     assert "--epochs was 3 and is now 4" in fails(*flags, "--resume", "--epochs", 4)
     other = make_classes(tmp_path / "other", seed=1)
     assert "the images, labels or split differ" in fails(*flags, "--resume", "--data", other)
-    assert podium(*flags, "--resume", "--data", shutil.copytree(photos, tmp_path / "moved")) == 0
+    assert cli(*flags, "--resume", "--data", shutil.copytree(photos, tmp_path / "moved")) == 0
     assert before == {path.name: path.read_bytes() for path in run.iterdir()}
 
 

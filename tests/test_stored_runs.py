@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, make_classes, make_voc, podium, read_csv, read_json
+from tests.helpers import ROOT, cli, make_classes, make_voc, read_csv, read_json
 
 FORMAT_1 = "7b236af"  # the commit that released it
 COMMANDS = {
@@ -59,12 +59,12 @@ def test_a_released_classifier_opens_whole(released, monkeypatch, name):
     monkeypatch.chdir(released)
     run, on_cpu = f"{name}/finished", ("--device", "cpu")
     flags = "--data", "photos", "--probabilities", "--output", f"{name}/now.csv"
-    assert podium("predict", run, *flags, *on_cpu) == 0
+    assert cli("predict", run, *flags, *on_cpu) == 0
     assert_same_table(f"{name}/now.csv", f"{name}/expected.csv", 1e-4)
-    assert podium("compare", run, *on_cpu) == 0
-    assert podium("export", run) == 0
+    assert cli("compare", run, *on_cpu) == 0
+    assert cli("export", run) == 0
     resume = "--output-dir", f"{name}/stopped", "--resume"
-    assert podium(*COMMANDS[name].split(), *on_cpu, *resume) == 0
+    assert cli(*COMMANDS[name].split(), *on_cpu, *resume) == 0
     assert_same_scores(f"{name}/stopped", run, "val")
 
 
@@ -73,10 +73,10 @@ def test_a_released_detector_opens_whole(released, monkeypatch, name):
     monkeypatch.chdir(released)
     run, on_cpu = f"{name}/finished", ("--device", "cpu")
     flags = "--data", "voc/JPEGImages", "--threshold", 0.3, "--output-dir", f"{name}/now"
-    assert podium("detect", run, *flags, *on_cpu) == 0
+    assert cli("detect", run, *flags, *on_cpu) == 0
     assert_same_table(f"{name}/now/detections.csv", f"{name}/expected/detections.csv", 0.11)
     resume = "--output-dir", f"{name}/stopped", "--resume"
-    assert podium(*COMMANDS[name].split(), *on_cpu, *resume) == 0
+    assert cli(*COMMANDS[name].split(), *on_cpu, *resume) == 0
     assert_same_scores(f"{name}/stopped", run, "test")
 
 
@@ -84,9 +84,9 @@ def test_the_kept_files_of_format_1_open_whole(tmp_path, monkeypatch):
     """Never make these files anew: they stand for the runs that users keep."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored_runs/format-1", tmp_path / "stored"))
     flags = "--data", "images", "--probabilities", "--device", "cpu"
-    assert podium("predict", "finished", *flags) == 0
+    assert cli("predict", "finished", *flags) == 0
     assert_same_table("predictions.csv", "expected.csv", 1e-4)
-    assert podium("compare", "finished", "--tta", 1) == 0
+    assert cli("compare", "finished", "--tta", 1) == 0
     flags = Path("command.txt").read_text().split()
-    assert podium(*flags, "--output-dir", "stopped", "--resume") == 0
+    assert cli(*flags, "--output-dir", "stopped", "--resume") == 0
     assert_same_scores("stopped", "finished", "val")

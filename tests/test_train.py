@@ -10,26 +10,25 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import engine
-import main
-from data.export_check import read_inputs
-from models.stored import load_classifier
-from models.weights import WeightsUnavailable
+from podium import engine, main
+from podium.models.export.verify import read_inputs
+from podium.models.stored import load_classifier
+from podium.models.weights import WeightsUnavailable
+from podium.utils.evaluation.predictions import Predictions
+from podium.utils.files import held_folder
+from podium.utils.run import Run, new_folder
 from tests.helpers import (
     COLOURS,
     TINY,
     assert_same_run,
+    cli,
     history,
     make_classes,
-    podium,
     read_csv,
     read_json,
     train,
     weights,
 )
-from utils.files import held_folder
-from utils.predictions import Predictions
-from utils.run import Run, new_folder
 
 TWO_COLOURS = {name: COLOURS[name] for name in ("blue", "red")}
 
@@ -167,9 +166,7 @@ def test_folds_predict_every_row_once_out_of_fold(photos, tmp_path):
     assert read_json(run / "summary.json")["val"] == predictions.scores()
     shares = []
     for member in (run, *(run / f"fold-{n}" for n in (1, 2, 3))):
-        podium(
-            "predict", member, "--data", photos, "--output", tmp_path / "p.csv", "--probabilities"
-        )
+        cli("predict", member, "--data", photos, "--output", tmp_path / "p.csv", "--probabilities")
         row = read_csv(tmp_path / "p.csv")[0]
         shares.append(np.log(float(row["blue"]) / float(row["red"])))
     assert shares[0] == pytest.approx(np.mean(shares[1:]), abs=0.01)
@@ -277,7 +274,7 @@ def test_only_the_demo_does_without_its_weights(photos, tmp_path, fails, monkeyp
     monkeypatch.setattr(main, "find_weights", offline)
     monkeypatch.chdir(tmp_path)
     assert "--weights" in fails("--data", photos, "--arch", "resnet18")
-    assert podium("--arch", "resnet18", "--epochs", 1, "--image-size", 32) == 0
+    assert cli("--arch", "resnet18", "--epochs", 1, "--image-size", 32) == 0
     said = capsys.readouterr().out
     assert "digits" in said and "starts at random" in said and "augmentation: none" in said
     (run,) = (tmp_path / "runs").glob("resnet18-*")

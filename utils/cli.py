@@ -13,10 +13,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from utils.distributed import DeviceOptions, Runtime, open_runtime
-from utils.errors import UserError
-from utils.interrupts import interrupts
-from utils.options import Options, Size, flag
+from .distributed import DeviceOptions, Runtime, open_runtime
+from .errors import UserError
+from .interrupts import interrupts
+from .options import Options, Size, flag
 
 Kind = TypeVar("Kind", bound=Options)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # CUDA's words, and the CPU's

@@ -18,9 +18,9 @@ import torch.distributed.nn
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from utils.errors import UserError, require
-from utils.memory import keep_freed_memory
-from utils.options import Options, option
+from .errors import UserError, require
+from .memory import keep_freed_memory
+from .options import Options, option
 
 Result = TypeVar("Result")
 # Ranks wait this long while one of them decodes a large data set.

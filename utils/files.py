@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from utils.errors import UserError, require
+from .errors import UserError, require
 
 PARTIAL = ".partial-"
 

@@ -4,14 +4,22 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from utils.errors import require
+from .errors import require
 
 Size = tuple[int, int]  # height, width
 
 
-def option(default: Any, help: str, low: float = -math.inf, high: float = math.inf) -> Any:
-    """A field with its help text and, for numbers and tuples of them, the allowed range."""
-    return field(default=default, metadata={"help": help, "low": low, "high": high})
+def option(
+    default: Any, help: str, low: float = -math.inf, high: float = math.inf, neutral: Any = ...
+) -> Any:
+    """A field with its help text and, for numbers and tuples of them, the allowed range.
+
+    `neutral` is its value in runs that were stored before it existed, if that is not `default`.
+    """
+    neutral = default if neutral is ... else neutral
+    return field(
+        default=default, metadata={"help": help, "low": low, "high": high, "neutral": neutral}
+    )
 
 
 def flag(name: str) -> str:

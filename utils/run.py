@@ -16,11 +16,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from utils.distributed import Runtime
-from utils.errors import UserError, require, some_of
-from utils.files import PARTIAL, atomic_write, held_folder, write_json
-from utils.options import Options, flag, option
-from utils.predictions import Predictions
+from .distributed import Runtime
+from .errors import UserError, require, some_of
+from .evaluation.predictions import Predictions
+from .files import PARTIAL, atomic_write, held_folder, write_json
+from .options import Options, flag, option
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, SPLIT = "config.json", "metrics.jsonl", "summary.json", "split.json"

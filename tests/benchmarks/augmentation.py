@@ -15,11 +15,11 @@ import torch
 from PIL import Image, ImageFilter
 from torchvision.transforms import v2
 
-from data.presets import Augmentation
-from data.transforms import augment
+from podium.data.transforms.pipeline import augment
+from podium.data.transforms.presets import Augmentation
+from podium.utils.memory import keep_freed_memory
 from tests.benchmarks.harness import report
 from tests.benchmarks.peers.plain_loop import ships_transform
-from utils.memory import keep_freed_memory
 
 BATCH_SIZE, SECONDS, ROUNDS = 32, 1, 5  # The sides take turns, and the median round counts.
 JITTER = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.1}

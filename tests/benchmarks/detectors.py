@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.helpers import podium
+from tests.helpers import cli
 
 
 def seconds_an_image(run, photos, *flags):
@@ -21,7 +21,7 @@ def seconds_an_image(run, photos, *flags):
             for path in paths:
                 (data / path.name).symlink_to(path.resolve())
             start = time.perf_counter()
-            assert not podium("detect", run, "--data", data, "--output-dir", folder, *flags)
+            assert not cli("detect", run, "--data", data, "--output-dir", folder, *flags)
         return (time.perf_counter() - start) / len(photos)
 
 

@@ -77,7 +77,7 @@ class Bench:
     device: str
     weights: str
 
-    def podium(self, *arguments):
+    def cli(self, *arguments):
         return measure("main.py", *arguments, "--device", self.device)
 
     def train(self, name, *arguments):

@@ -6,8 +6,8 @@ from statistics import median
 import torch
 from torch import nn
 
-from models.build import ModelOptions, build_model
-from models.dinov2 import TokenLinear
+from podium.models.backbones.dinov2 import TokenLinear
+from podium.models.build import ModelOptions, build_model
 from tests.benchmarks.harness import module, report
 from tests.helpers import read_csv, read_json, weights
 

@@ -6,9 +6,8 @@ python -m tests.benchmarks.own_step [the options of train]
 import sys
 from unittest.mock import patch
 
-import engine
-import main
-from data.loader import Loader
+from podium import engine, main
+from podium.data.loader import Loader
 
 read_batch, train_one_epoch, ready = Loader.batch, engine.train_one_epoch, {}
 

@@ -13,10 +13,10 @@ import torch
 from PIL import Image, ImageOps
 from threadpoolctl import threadpool_limits
 
-from data.selective_search import selective_search
-from data.voc import read_voc
-from utils.boxes import iou
-from utils.errors import UserError, require
+from podium.data.detection.selective_search import selective_search
+from podium.data.formats.voc import read_voc
+from podium.utils.box_ops import iou
+from podium.utils.errors import UserError, require
 
 
 def opencv_fast(image):

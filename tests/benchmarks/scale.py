@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data.sources import DataOptions, find_splits
+from podium.data.formats.base import DataOptions
+from podium.data.formats.sources import find_splits
 from tests.helpers import read_json, start
 
 TIMES = 10

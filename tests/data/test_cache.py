@@ -7,8 +7,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from data.cache import NoRoom, cache_folder, cached_array, entry_path
-from data.pixels import Decoder, Survey, load_pixels
+from podium.data.cache import NoRoom, cache_folder, cached_array, entry_path
+from podium.data.pixels import Decoder, Survey, load_pixels
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from data.decode import MAX_BANDS, BadImage, probe, read_image
+from podium.data.decode import MAX_BANDS, BadImage, probe, read_image
 
 RNG = np.random.default_rng(0)
 RGB = RNG.integers(0, 256, (18, 24, 3), dtype=np.uint8)

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits
 
-from data.duplicates import Pair, find_duplicates, link_rows
+from podium.data.duplicates import Pair, find_duplicates, link_rows
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from data.samplers import balanced, curriculum, plan_steps, top_up
+from podium.data.samplers import balanced, curriculum, plan_steps, top_up
 
 seeded = settings(derandomize=True, deadline=None)
 class_sizes = st.lists(st.integers(1, 40), min_size=2, max_size=5)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from data.splits import assign_folds, hold_out
+from podium.data.splits import assign_folds, hold_out
 from tests.helpers import read_json, train
 
 seeded = settings(derandomize=True, deadline=None)

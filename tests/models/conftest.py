@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from models.build import ModelOptions, build_model
-from models.folding import folded
+from podium.models.build import ModelOptions, build_model
+from podium.models.fuse import folded
 
 
 @pytest.fixture(autouse=True)

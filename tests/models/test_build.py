@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torchvision.models import resnet18
 
-from models.archs import find_arch
-from models.build import ModelOptions, build_model, has_weights
-from utils.errors import UserError
+from podium.models.build import ModelOptions, build_model, has_weights
+from podium.models.registry import find_arch
+from podium.utils.errors import UserError
 
 
 @pytest.fixture(scope="module")

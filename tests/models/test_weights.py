@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 from torchvision.models import SqueezeNet1_1_Weights, squeezenet1_1
 
-from models import weights
-from models.build import ModelOptions, build_model
-from models.weights import WeightsUnavailable
-from utils.errors import UserError
+from podium.models import weights
+from podium.models.build import ModelOptions, build_model
+from podium.models.weights import WeightsUnavailable
+from podium.utils.errors import UserError
 
 FIRST = "features.0.weight"
 

@@ -7,9 +7,10 @@ Each command gives a finished run, its answers, and a run that was stopped withi
 import os
 import sys
 
+from utils.optim import Updater
+
 import main
 from utils.interrupts import interrupts
-from utils.optim import Updater
 
 STOP_AFTER_STEPS = 3
 step = Updater.step

@@ -1,0 +1,1 @@
+"""Podium: fine-tune an image model on your own files."""

@@ -1,0 +1,240 @@
+"""What `inspect` writes: a page about the data with its findings first, and duplicates.csv."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...utils.errors import some_of
+from ...utils.files import write_text
+from ...utils.report import html
+from ...utils.report.figures import figure_png, keyed_name, labels_figure, sizes_figure
+from ...utils.report.html import Html, chart, note, section, table, tag
+from ..dataset import ImageSet
+from ..decode import Header
+from ..duplicates import Pair
+from ..pixels import Survey
+from ..splits import Split
+from .baselines import Baseline, Colours, fit_baselines, measure_colours, sample
+from .shortcuts import Shortcut, find_shortcuts
+
+PAGE, DUPLICATES = "report.html", "duplicates.csv"
+SHEET_CLASSES, SHEET_IMAGES, SHOWN_PAIRS, THUMBNAIL = 30, 10, 24, 160
+IMBALANCE = 3  # the largest class against the smallest
+FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # A signed number is harmless.
+
+
+def write_inspection(
+    folder: Path,
+    images: ImageSet,
+    survey: Survey,
+    problems: list[str],
+    pairs: list[Pair],
+    split: Split | None,
+    features: np.ndarray | None,
+) -> list[str]:
+    """Write both files, and return the findings. `features` has a row for every image."""
+    headers = [survey.headers[file] for file in images.pixels.files.tolist()]
+    counts = {
+        origin: np.bincount(images.targets[rows], minlength=len(images.classes))
+        for origin in ("train", "val", "test")
+        if len(rows := images.rows_from(origin))
+    }
+    colours = measure_colours(images, split)
+    shortcuts = find_shortcuts(images, headers, colours, pairs)
+    baselines = fit_baselines(images, split, colours, features)
+    findings = [
+        *([f"{len(problems):,} file(s) cannot be read"] if problems else []),
+        _describe_duplicates(images, pairs),
+        *(f"possible shortcut: {shortcut.text}" for shortcut in shortcuts),
+        *_oddities(images, counts, colours),
+        _describe_baselines(baselines),
+    ]
+    height, width = survey.size
+    page = html.page(
+        "Inspection of the data",
+        f"{len(images):,} images · {len(images.classes):,} classes · typically {width} wide and "
+        f"{height} high · {images.channels} bands of {images.pixels.array.dtype}",
+        section("Findings", tag("ul", *(tag("li", line) for line in findings))),
+        _shortcut_section(images, shortcuts),
+        html.columns(_balance_section(images.classes, counts), _size_section(headers)),
+        html.columns(_band_section(colours), _baseline_section(baselines)),
+        _sample_section(images),
+        _duplicate_section(images, pairs),
+        section("Unreadable files", table(["File and cause"], zip(problems))) if problems else "",
+    )
+    write_text(folder / DUPLICATES, _duplicates_csv(images, pairs))
+    write_text(folder / PAGE, page)
+    return findings
+
+
+def _faults(images: ImageSet, pair: Pair) -> tuple[bool, bool]:
+    """Whether the pair crosses the user's splits, and whether its labels differ."""
+    return (
+        bool(images.origins[pair.first] != images.origins[pair.second]),
+        bool(images.targets[pair.first] != images.targets[pair.second]),
+    )
+
+
+def _describe_duplicates(images: ImageSet, pairs: Sequence[Pair]) -> str:
+    if not pairs:
+        return "no duplicates"
+    exact = sum(pair.exact for pair in pairs)
+    crossing, conflicting = np.sum([_faults(images, pair) for pair in pairs], axis=0)
+    return (
+        f"{len(pairs):,} duplicate pair(s), {exact:,} exact and {len(pairs) - exact:,} near: "
+        f"{conflicting:,} with conflicting labels, {crossing:,} across splits (see {DUPLICATES})"
+    )
+
+
+def _describe_baselines(baselines: Sequence[Baseline]) -> str:
+    if not baselines:
+        return "no baselines, since there is no validation split"
+    scores = ", ".join(f"{baseline.name} {baseline.accuracy:.1%}" for baseline in baselines)
+    return f"accuracy to beat, on {baselines[0].scored:,} validation images: {scores}"
+
+
+def _oddities(images: ImageSet, counts: dict[str, np.ndarray], colours: Colours) -> list[str]:
+    found, classes = [], images.classes
+    sizes = np.sum(list(counts.values()), axis=0)
+    if sizes.max() >= IMBALANCE * sizes.min():
+        found.append(
+            f"unbalanced classes: {classes[sizes.argmax()]} has {sizes.max():,} images, and "
+            f"{classes[sizes.argmin()]} has {sizes.min():,}"
+        )
+    for origin, values in counts.items():
+        if absent := [classes[k] for k in np.flatnonzero(values == 0)]:
+            found.append(f"the {origin} split has no image of {some_of(absent)}")
+    if flat := np.flatnonzero(colours.low.min(0) == colours.high.max(0)).tolist():
+        found.append(f"band(s) {some_of(flat)} hold one value throughout")
+    return found
+
+
+def _duplicates_csv(images: ImageSet, pairs: Sequence[Pair]) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    both = [
+        f"{which}_{what}" for what in ("id", "label", "origin") for which in ("first", "second")
+    ]
+    writer.writerow([*both, "kind", "crosses_splits", "labels_differ"])
+    for pair in pairs:
+        rows = [pair.first, pair.second]
+        names = [images.ids[row] for row in rows] + [
+            images.classes[k] for k in images.targets[rows]
+        ]
+        as_text = [f"'{name}" if FORMULA.match(name) else name for name in names]
+        kind = "exact" if pair.exact else "near"
+        writer.writerow([*as_text, *images.origins[rows], kind, *_faults(images, pair)])
+    return file.getvalue().encode(errors="replace").decode()
+
+
+def _pictures(images: ImageSet, groups: Sequence[np.ndarray]) -> list[list[Html]]:
+    """A picture for each row of each group, all on one scale so that they can be compared."""
+    step = max(1, max(images.stored_size) // THUMBNAIL)
+    shrunk = [images.pixels.array[rows][:, ::step, ::step, :3].copy() for rows in groups]
+    shown = iter(html.to_rgb(np.concatenate(shrunk)))
+    return [
+        [html.picture(next(shown), images.ids[row], THUMBNAIL) for row in rows] for rows in groups
+    ]
+
+
+def _sheets(images: ImageSet, titled: Sequence[tuple[str, np.ndarray]]) -> Html:
+    pictures = _pictures(images, [sample(rows, SHEET_IMAGES) for _, rows in titled])
+    parts: list[Html] = []
+    for (title, _), row in zip(titled, pictures, strict=True):
+        parts += tag("h3", title), tag("div", *row, css="sheet")
+    return html.join(*parts)
+
+
+def _shortcut_section(images: ImageSet, shortcuts: Sequence[Shortcut]) -> Html:
+    if not shortcuts:
+        return Html()
+    return section(
+        "Possible shortcuts",
+        note("A network may learn these instead of the subject, and fail where they do not hold."),
+        _sheets(images, [(shortcut.text, shortcut.rows) for shortcut in shortcuts]),
+    )
+
+
+def _sample_section(images: ImageSet) -> Html:
+    present = np.unique(images.targets)
+    shown = sample(present, SHEET_CLASSES)
+    titled = [(images.classes[k], np.flatnonzero(images.targets == k)) for k in shown]
+    title = f"Samples of {len(shown)} of the classes" if len(shown) < len(present) else "Samples"
+    bands = note("The first three bands are shown as red, green and blue: see --bands.")
+    return section(title, bands if images.channels > 3 else "", _sheets(images, titled))
+
+
+def _balance_section(classes: Sequence[str], counts: dict[str, np.ndarray]) -> Html:
+    sizes = np.sum(list(counts.values()), axis=0)
+    rows = [
+        (keyed_name(classes, k), *(values[k] for values in counts.values()))
+        for k in np.argsort(sizes, kind="stable")
+    ]
+    return section(
+        "Class balance",
+        chart(figure_png(labels_figure(classes, counts)), "labels per split"),
+        table(["Class, smallest first", *counts], rows, most=10),
+    )
+
+
+def _size_section(headers: Sequence[Header]) -> Html:
+    sizes = [(header.height, header.width) for header in headers]
+    counts = Counter(sizes)
+    return section(
+        f"Sizes: {len(counts):,} distinct",
+        chart(figure_png(sizes_figure(np.array(sizes))), "height against width"),
+        table(["Width", "Height", "Images"], [(w, h, n) for (h, w), n in counts.most_common(4)]),
+    )
+
+
+def _band_section(colours: Colours) -> Html:
+    rows = [(str(band), *values) for band, values in enumerate(colours.bands())]
+    return section(
+        "Bands",
+        table(["Band", "Mean", "Deviation", "Lowest", "Highest"], rows, most=16, digits=".5g"),
+        note(
+            f"From a grid of pixels in {len(colours.rows):,} images, of which "
+            f"{colours.grey.sum():,} are grey. Shortcuts are sought in the same images."
+        ),
+    )
+
+
+def _baseline_section(baselines: Sequence[Baseline]) -> Html:
+    if not baselines:
+        return Html()
+    return section(
+        "Baselines",
+        table(["Method", "Accuracy", "Weighted F1"], [baseline[:3] for baseline in baselines]),
+        note(
+            f"Fitted on {baselines[0].fitted:,} training images, and scored on "
+            f"{baselines[0].scored:,} validation images. Colour statistics are each band's mean, "
+            "deviation and extremes, given to a logistic regression."
+        ),
+    )
+
+
+def _duplicate_section(images: ImageSet, pairs: Sequence[Pair]) -> Html:
+    if not pairs:
+        return Html()
+    shown = sorted(pairs, key=lambda pair: _faults(images, pair)[::-1], reverse=True)[:SHOWN_PAIRS]
+    cards = []
+    for pair, pictures in zip(
+        shown, _pictures(images, [np.array(p[:2]) for p in shown]), strict=True
+    ):
+        lines = [
+            html.join(
+                tag("b", images.classes[images.targets[row]]),
+                tag("span", f" {images.origins[row]} · {images.ids[row]}", css="note"),
+            )
+            for row in pair[:2]
+        ]
+        faults = zip(("crosses splits", "labels differ"), _faults(images, pair), strict=True)
+        kind = "exact copy" if pair.exact else "near copy"
+        cards.append(html.card(pictures, [kind, *lines], [name for name, holds in faults if holds]))
+    text = f"{len(shown)} of {len(pairs):,} pair(s), the worst first. {DUPLICATES} has all."
+    return section("Duplicates", note(text), html.cards(cards))

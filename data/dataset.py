@@ -1,0 +1,172 @@
+"""Images with their ids and labels. Splits, folds and mining are arrays of its rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..utils.distributed import Runtime
+from ..utils.errors import require, some_of
+from ..utils.options import Size
+from .cache import key_of
+from .formats.base import DataOptions, Source
+from .formats.sources import class_names, find_splits
+from .loader import Loader, Store
+from .pixels import Decoder, Pixels, Survey, load_pixels
+from .transforms.presets import Augmentation
+
+STATISTICS_IMAGES = 2000
+
+
+@dataclass(frozen=True)
+class Files:
+    """Every labelled file, before any is decoded."""
+
+    ids: list[str]
+    paths: list[Path]
+    classes: tuple[str, ...]
+    targets: np.ndarray
+    origins: np.ndarray  # "train", "val" or "test": where the user put the file
+    groups: list[str] | None  # from the group column; "" for a file with none
+
+
+@dataclass(frozen=True)
+class ImageSet(Files):
+    """The readable files, a row each."""
+
+    pixels: Pixels
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def channels(self) -> int:
+        return self.pixels.array.shape[3]
+
+    @property
+    def stored_size(self) -> Size:
+        return self.pixels.array.shape[1], self.pixels.array.shape[2]
+
+    def describe(self, size: Size) -> str:
+        counts = np.bincount(self.targets, minlength=len(self.classes))
+        classes = [f"{name} ({count})" for name, count in zip(self.classes, counts, strict=True)]
+        return (
+            f"{len(self)} images, {self.channels} bands of {self.pixels.array.dtype}, "
+            f"seen at {size[0]}x{size[1]}\n{len(classes)} classes: {some_of(classes, 20)}"
+        )
+
+    def facts(self, size: Size, runtime: Runtime, *identity: object) -> dict[str, Any]:
+        """What a run stores, to read new files the same way and to know its data again."""
+        return {
+            "classes": self.classes,
+            "channels": self.channels,
+            "dtype": self.pixels.array.dtype.name,
+            "any_range": self.pixels.any_range,
+            "size": size,
+            "stored_size": self.stored_size,
+            "ranks": runtime.world_size,
+            "data": key_of(self.pixels.digest, self.targets.tolist(), identity),
+        }
+
+    def listing(self, parts: dict[str, np.ndarray]) -> dict[str, dict[str, str]]:
+        """Each part's ids and files."""
+        return {
+            name: {self.ids[r]: str(self.paths[r]) for r in rows} for name, rows in parts.items()
+        }
+
+    def rows_from(self, origin: str) -> np.ndarray:
+        return np.flatnonzero(self.origins == origin)
+
+    def loader(
+        self, size: Size, batch_size: int, augmentation: Augmentation, runtime: Runtime
+    ) -> Loader:
+        store, classes = Store(self.pixels.array, runtime), len(self.classes)
+        return Loader(
+            store, self.pixels.digest, self.targets, classes, size, batch_size, augmentation
+        )
+
+    def statistics_unless_photos(self, rows: np.ndarray) -> tuple[list[float], list[float]] | None:
+        """Each band's mean and deviation in 0-1. Ordinary photos take their weights' own."""
+        array = self.pixels.array
+        if array.dtype == np.uint8 and self.channels <= 3:
+            return None
+        rows = rows[:: -(-len(rows) // STATISTICS_IMAGES)]
+        top = 1 if array.dtype.kind == "f" else np.iinfo(array.dtype).max
+        moments = np.zeros((2, self.channels))
+        for row in rows:
+            values = array[np.array([row])].reshape(-1, self.channels).astype(np.float64) / top
+            moments += values.mean(0), np.square(values).mean(0)
+        mean, square = moments / len(rows)
+        std = np.sqrt((square - mean**2).clip(0))
+        return mean.tolist(), np.where(std > 1e-7, std, 1).tolist()
+
+
+def list_files(options: DataOptions) -> Files:
+    """Sorted by path in each split, so that nothing depends on a table's order or spelling."""
+    splits: dict[str, Source] = find_splits(options)
+    classes = class_names(splits)
+    number = {name: index for index, name in enumerate(classes)}
+    rows = []
+    for origin in ("train", "val", "test"):
+        if source := splits.get(origin):
+            assert source.labels is not None
+            groups = source.groups or [""] * len(source.ids)
+            columns = zip(source.paths, source.ids, source.labels, groups, strict=True)
+            rows += [(*row, origin) for row in sorted(columns, key=lambda row: str(row[0]))]
+    paths, ids, labels, groups, origins = map(list, zip(*rows, strict=True))
+    if len(set(ids)) < len(ids):  # Separate folders may use the same names.
+        ids = [f"{origin}/{name}" for origin, name in zip(origins, ids, strict=True)]
+    targets = np.array([number[label] for label in labels])
+    return Files(ids, paths, classes, targets, np.array(origins), groups if any(groups) else None)
+
+
+def decode_files(
+    paths: Sequence[Path],
+    survey: Survey,
+    size: Size,
+    options: DataOptions,
+    runtime: Runtime,
+    known: Sequence[str] = (),
+) -> Pixels:
+    """Name every unreadable file in one message, which is an error unless they may be skipped."""
+    channels = len(options.bands) if options.bands else survey.bands
+    decoder = Decoder(
+        paths, survey.stored_size(size), channels, options.bands, survey.dtype, survey.all_floats
+    )
+    pixels = runtime.in_turn(lambda: load_pixels(decoder, runtime))
+    if problems := [*known, *pixels.problems.values()]:
+        named = "".join(f"\n  {problem}" for problem in problems)
+        count = f"{len(problems)} of {len(paths) + len(known)} files cannot be read"
+        require(len(pixels.files), f"{count}:{named}")
+        require(options.skip_bad, f"{count}; mend them, or pass --skip-bad:{named}")
+        runtime.say(f"note: {count}, and are left out:{named}")
+    return pixels
+
+
+def open_images(files: Files, pixels: Pixels) -> ImageSet:
+    kept = pixels.files
+    return ImageSet(
+        [files.ids[file] for file in kept],
+        [files.paths[file] for file in kept],
+        files.classes,
+        files.targets[kept],
+        files.origins[kept],
+        files.groups and [files.groups[file] for file in kept],
+        pixels,
+    )
+
+
+def load_images(
+    options: DataOptions, choose_size: Callable[[Size, int], Size], runtime: Runtime
+) -> tuple[ImageSet, Survey, Size]:
+    """`choose_size` takes the images' own size and their number, and gives the model's size."""
+    files = list_files(options)
+    survey = Survey.of(files.paths)
+    size = choose_size(survey.size, int((files.origins != "test").sum()))
+    return (
+        open_images(files, decode_files(files.paths, survey, size, options, runtime)),
+        survey,
+        size,
+    )

@@ -1,0 +1,93 @@
+"""Selective Search over many files: in parallel, and kept in the cache."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+
+from ...utils.distributed import Runtime
+from ...utils.interrupts import SIGNALS
+from ...utils.options import Options, option
+from ..cache import NoRoom, cached_array, key_of
+from ..decode import read_image
+from ..loader import Store
+from ..pixels import THREADS, Pixels, file_stamp
+from .selective_search import SEARCHES, Setting, selective_search
+
+IMAGES_A_WORKER = 4  # Fewer do not repay starting one.
+
+
+@dataclass(frozen=True)
+class SearchOptions(Options):
+    search: Setting = option("fast", "Selective Search's setting; detect takes the run's")
+    proposals: int = option(300, "how many of each image's proposals to use", 1)
+
+
+@dataclass(frozen=True)
+class _Searches(Dataset):
+    paths: Sequence[Path]
+    setting: Setting
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        search = SEARCHES[self.setting]
+        image = read_image(self.paths[index], (search.side, search.side))[..., :3]
+        if image.dtype != np.uint8:
+            image = (255.0 * (image - image.min()) / max(np.ptp(image), 1e-12)).astype(np.uint8)
+        boxes = selective_search(image, self.setting)
+        return np.pad(boxes, ((0, search.most_boxes - len(boxes)), (0, 0)))
+
+
+def _ignore_signals(worker: int) -> None:
+    """torchrun signals the whole process group, and the parent must be the one to stop."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@dataclass(frozen=True)
+class Scenes:
+    """Images with their proposals, and the rows to look at."""
+
+    store: Store
+    digest: str
+    proposals: np.ndarray  # [N, R, 4]: each image's boxes, best first, then zeros
+    rows: np.ndarray
+
+    @classmethod
+    def search(
+        cls, pixels: Pixels, paths: Sequence[Path], options: SearchOptions, runtime: Runtime
+    ) -> Self:
+        """`paths` are the files of the pixels' rows."""
+
+        def chunks(notes: dict) -> Iterator[np.ndarray]:
+            results = DataLoader(
+                _Searches(paths, options.search),
+                num_workers=min(THREADS, len(paths) // IMAGES_A_WORKER),
+                collate_fn=np.stack,
+                worker_init_fn=_ignore_signals,
+            )
+            with runtime.bar("proposing regions", len(paths)) as bar:
+                for boxes in results:
+                    yield boxes
+                    bar.update()
+
+        search = SEARCHES[options.search]
+        key = key_of("proposals", list(map(file_stamp, paths)), search)
+        needed = len(paths) * search.most_boxes * 16  # bytes
+        try:
+            proposals, _ = runtime.in_turn(lambda: cached_array(key, needed, chunks))
+        except NoRoom:
+            proposals = np.concatenate(list(chunks({})))
+        best = np.array(proposals[:, : options.proposals])
+        return cls(Store(pixels.array, runtime), pixels.digest, best, np.arange(len(paths)))
+
+
+def are_boxes(proposals: np.ndarray) -> np.ndarray:
+    """False for the padding."""
+    return proposals[..., 2] > 0

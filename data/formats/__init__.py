@@ -1,0 +1,1 @@
+"""Readers of users' folders, tables and annotations, and the writer of submissions."""

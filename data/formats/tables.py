@@ -1,0 +1,280 @@
+"""The one table reader: a delimited text file with a column of image ids.
+
+The cells that name images show what the delimiter is, which column holds the ids and where the
+rows begin. That is far surer than the look of the text.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
+
+from ...utils.errors import UserError, require, some_of
+from .names import composed, has_image_suffix, loosely
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_DELIMITERS = ",;\t| "
+_SAMPLED_ROWS = 200
+_SPREADSHEETS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+_BLANK = re.compile(r"[-=+:`]*|sep=.?")  # With drawn lines, and Excel's note of the delimiter.
+LABEL_TITLE = r"(labels?|class(es)?|category|target|y|species|breed|diagnosis|prediction|predicted)"
+_IMAGE_TITLE = re.compile(r"image|img|file|photo|picture|path")
+_ID_TITLE = re.compile(r"\b(id|name|fname|guid|uuid)\b")
+
+IsId = Callable[[str], object]
+
+
+class Row(NamedTuple):
+    number: int  # From 1, counting blank and title rows, as a spreadsheet shows it.
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Every row has the same number of cells, and so has the header if there is one."""
+
+    path: Path
+    delimiter: str
+    header: list[str] | None
+    rows: list[Row]
+    id_column: int
+
+    @property
+    def other_columns(self) -> list[int]:
+        return [at for at in range(len(self.rows[0].cells)) if at != self.id_column]
+
+    def cells(self, column: int) -> list[str]:
+        return [row.cells[column] for row in self.rows]
+
+    def title(self, column: int) -> str:
+        return _cell(self.header or [], column)
+
+    def describe(self, columns: Sequence[int]) -> str:
+        return some_of([repr(self.title(at)) if self.title(at) else at + 1 for at in columns], 12)
+
+    def column(self, name: str, option: str) -> int:
+        """The column with this title, or with this number counted from 1."""
+        columns = range(len(self.rows[0].cells))
+        found = (
+            [at for at in columns if self.title(at) == name]
+            or [at for at in columns if self.title(at) and words(self.title(at)) == words(name)]
+            or [at for at in columns if str(at + 1) == name]
+        )
+        require(
+            len(found) == 1,
+            f"{option} {name}: {self.path} has {'several columns' if found else 'no column'} of "
+            f"that name. Give a title, or a number counted from 1: {self.describe(columns)}",
+        )
+        return found[0]
+
+
+def words(title: str) -> str:
+    """A column's title in plain form: "ImageID" and "image_id" both give "image id"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", composed(title))
+    return " ".join(spaced.casefold().split())
+
+
+def read_table(
+    path: Path,
+    is_id: IsId,
+    encoding: str | None = None,
+    id_column: str | None = None,
+    no_ids: str = "names no image",
+) -> Table:
+    """`is_id` tells whether a cell names a known image; `no_ids` is the complaint if none does."""
+    is_id = cache(is_id)
+
+    def is_image(cell: str) -> bool:  # "a.jpg" is an id even when its file is missing.
+        return bool(cell and (has_image_suffix(cell) or is_id(cell)))
+
+    text = read_text(path, encoding)
+    try:
+        delimiter = _find_delimiter(text, is_id)
+        rows = list(_split(text, delimiter))
+    except csv.Error as error:
+        raise UserError(f"{path} is not a table, or has an unclosed quote ({error})") from error
+    require(rows, f"{path} is empty")
+    width = max(len(row.cells) for row in rows)
+    counts = [
+        len({cell for row in rows[:_SAMPLED_ROWS] if is_image(cell := _cell(row.cells, at))})
+        for at in range(width)
+    ]
+    require(max(counts), f"{path}, which begins {text.strip()[:40]!r}, {no_ids}")
+    # Row numbers and class codes can name files such as 1.jpg by chance, so there may be rivals.
+    readings = [
+        _read_from(path, delimiter, rows, at, is_image, id_column)
+        for at in range(width)
+        if counts[at] and (id_column or 2 * counts[at] >= max(counts))
+    ]
+    table = _choose(readings, id_column, no_ids)
+    _check_rows(table, is_image)
+    return table
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    require(
+        not raw.startswith(_SPREADSHEETS),
+        f"{path} is a spreadsheet or a zip archive: save it as CSV, or unpack it",
+    )
+    # An empty sample turns off the scoring of prose, which misjudges lists of ids and symbols:
+    # the first encoding that fits every byte wins.
+    match = from_bytes(
+        raw,
+        cp_isolation=[encoding] if encoding else _ENCODINGS,
+        steps=1,
+        chunk_size=0,
+        preemptive_behaviour=False,
+    ).best()
+    require(
+        match is not None and "\0" not in str(match),
+        f"{path} is not text in {encoding or 'UTF-8, UTF-16 or cp1252'}. Name its encoding with "
+        "--encoding, such as cp1251, shift_jis or utf_16_le",
+    )
+    return str(match)
+
+
+def _split(text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that are not blank, with their cells unpadded."""
+    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for number, line in enumerate(lines, 1):
+        cells = [cell.strip().lstrip("\ufeff") for cell in line]  # Joined files keep their BOMs.
+        if not _BLANK.fullmatch("".join(cells)):
+            yield Row(number, cells)
+
+
+def _find_delimiter(text: str, is_id: IsId) -> str:
+    if declared := re.match(r'"?sep=([^\r\n"])', text):
+        return declared[1]
+
+    def evidence(delimiter: str) -> tuple[int, int, int]:
+        rows = [row.cells for row in islice(_split(text, delimiter), _SAMPLED_ROWS)]
+        named = {next((cell for cell in row if cell and is_id(cell)), "") for row in rows} - {""}
+        suffixed = sum(any(map(has_image_suffix, row)) for row in rows)
+        split = 0 if delimiter == " " else sum(len(row) > 1 for row in rows)
+        return len(named), suffixed, split if 2 * split > len(rows) else 0
+
+    return max(_DELIMITERS, key=evidence)
+
+
+def _cell(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row.cells))
+
+
+def _look(cell: str) -> tuple[bool, ...]:
+    """The traits that the ids in a column share, and that its title usually lacks."""
+    return has_image_suffix(cell), any(map(str.isdigit, cell)), " " in cell, "/" in cell
+
+
+def _is_title(cell: str, id_title: str | None) -> bool:
+    """Whether a cell reads as the title of a column of ids."""
+    plain = words(cell)
+    if id_title and not id_title.isdigit() and plain == words(id_title):
+        return True
+    known = _ID_TITLE.search(plain) or _IMAGE_TITLE.search(plain)
+    return bool(known and not any(_look(cell)[:2])) or bool(re.fullmatch(r"column ?\d", plain))
+
+
+def _is_numbering(row: Row) -> bool:
+    """The header that pandas gives to columns without names: 0, 1, 2..."""
+    return list(filter(None, row.cells)) == list(map(str, range(_filled(row))))
+
+
+def _read_from(
+    path: Path, delimiter: str, rows: list[Row], column: int, is_image: IsId, id_title: str | None
+) -> Table:
+    """The table as it reads if `column` holds the ids."""
+    ids = [_cell(row.cells, column) for row in rows[:_SAMPLED_ROWS]]
+    named = [at for at, cell in enumerate(ids) if is_image(cell)]
+    top, later = named[0], [at for at in named if ids[at] != ids[named[0]]]
+    # The header itself names a file if one happens to be called image.jpg or 0.jpg.
+    if later and (_is_title(ids[top], id_title) or _is_numbering(rows[top])):
+        has_label_title = any(re.fullmatch(LABEL_TITLE, words(cell)) for cell in rows[top].cells)
+        if has_label_title or all(_look(ids[top]) != _look(ids[at]) for at in later):
+            named = later
+    looks = {_look(ids[at]) for at in named}
+    values = {pair for at in named for pair in enumerate(rows[at].cells) if pair[1]}
+
+    def is_record(at: int) -> bool:
+        """A row whose image is missing must not pass for the header, or for a title."""
+        shares_a_value = not values.isdisjoint(enumerate(rows[at].cells))
+        looks_like_id = bool(ids[at]) and _look(ids[at]) in looks
+        return looks_like_id or (shares_a_value and not _is_numbering(rows[at]))
+
+    least = min(2, max(_filled(rows[at]) for at in named))
+    above = [at for at in range(named[0]) if _filled(rows[at]) >= least]
+    # The last candidate wins. Rows between it and the first image are kept, and so get checked.
+    titled = [at for at in above if _is_title(ids[at], id_title)]
+    candidates = titled or [at for at in above if not is_record(at)]
+    start = candidates[-1] + 1 if candidates else min([*above, named[0]])
+    header = rows[start - 1].cells if candidates else None
+    body = [row for row in rows[start:] if row.cells != header]  # Joined files repeat it.
+    if header and column and all(len(r.cells) == len(header) + 1 and r.cells[-1] for r in body):
+        header = ["", *header]  # R leaves out the title of its row names.
+    lines = [header or [], *(row.cells for row in body)]
+    width = max(at + 1 for cells in lines for at, cell in enumerate(cells) if cell)
+    body = [Row(row.number, (row.cells + [""] * width)[:width]) for row in body]
+    return Table(path, delimiter, header and header[:width], body, column)
+
+
+def _choose(readings: list[Table], id_column: str | None, no_ids: str) -> Table:
+    """The reading whose ids are the most like ids: not mere numbers, well titled, unrepeated."""
+
+    def strength(table: Table) -> tuple[bool, ...]:
+        ids, title = table.cells(table.id_column), words(table.title(table.id_column))
+        return (
+            not loosely(ids[0]).isdigit(),
+            bool(_IMAGE_TITLE.search(title)),
+            bool(_ID_TITLE.search(title)),
+            bool(title),
+            len(set(ids)) == len({tuple(row.cells) for row in table.rows}),
+        )
+
+    best = max(readings, key=strength)
+    if id_column:
+        column = best.column(id_column, "--id-column")
+        readings = [table for table in readings if table.id_column == column]
+        require(readings, f"--id-column {id_column}: that column of {best.path} {no_ids}")
+        return readings[0]
+    tied = [table.id_column for table in readings if strength(table) == strength(best)]
+
+    def names(column: int) -> list[str]:
+        return [re.split(r"[\\/]", cell)[-1].partition(".")[0] for cell in best.cells(column)]
+
+    require(
+        len(tied) == 1 or all(names(column) == names(best.id_column) for column in tied),
+        f"{best.path}: columns {best.describe(tied)} all name images; choose one with --id-column",
+    )
+    return best
+
+
+def _check_rows(table: Table, is_image: IsId) -> None:
+    for row in table.rows:
+        where = f"{table.path} row {row.number}"
+        require(row.cells[table.id_column], f"{where} has no image id")
+        require(
+            not (table.header and any(row.cells[len(table.header) :])),
+            f"{where} has more cells than the header. Put quotes around a cell that holds "
+            f"{table.delimiter!r}",
+        )
+        # A cell may span lines, but not lines that are rows of their own.
+        for line in (line for cell in row.cells for line in cell.splitlines()[1:]):
+            cells = [cell.strip(' "') for cell in line.split(table.delimiter)]
+            require(
+                not is_image(_cell(cells, table.id_column)),
+                f"{where} opens a quote that it does not close",
+            )

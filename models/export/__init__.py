@@ -1,0 +1,1 @@
+"""A stored model as one file that runs without Podium."""

@@ -1,0 +1,45 @@
+"""Where a classifier looked: Grad-CAM (Selvaraju et al. 2016), and its like for transformers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .network import Network
+
+
+def heat_maps(model: Network, images: Tensor, classes: Tensor) -> Tensor:
+    """Images [B, C, H, W] in 0-1 and a class for each -> maps [B, H, W] in 0-1.
+
+    With a single logit, the classes are 0 and 1. No parameter gets a gradient.
+    """
+    training = model.training
+    try:
+        with torch.inference_mode(False):
+            heat = coarse_heat(model.eval(), images.to(model.mean.device), classes)
+    finally:
+        model.train(training)
+    heat = F.interpolate(heat[:, None].float(), images.shape[2:], mode="bilinear")[:, 0]
+    return (heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-30)).to(images.device)
+
+
+def coarse_heat(model: Network, images: Tensor, classes: Tensor) -> Tensor:
+    *_, last, head = model.groups.values()
+    *layers, pool = last.children()
+    with torch.no_grad():
+        x = model(images, stop=len(model.groups) - 2)
+        if x.ndim == 4:
+            x, layers = nn.Sequential(*layers)(x), []
+    # x is a CNN's last map, or the tokens before a transformer's last block: after that block,
+    # the patches no longer affect the class token.
+    with torch.enable_grad():
+        logits = head(pool(nn.Sequential(*layers)(x.requires_grad_())))
+        if logits.shape[1] == 1:
+            logits = torch.cat([-logits, logits], dim=1)
+        chosen = logits.gather(1, classes.to(x.device, torch.int64, copy=True)[:, None])
+        (gradient,) = torch.autograd.grad((chosen[:, 0] - logits.mean(1)).sum(), x)
+    if x.ndim == 4:
+        return (x.detach() * gradient.mean((2, 3), keepdim=True)).sum(1).relu()
+    # On tokens, Grad-CAM often lights up the background; the size of the gradient does not.
+    heat = gradient[:, 1:].norm(dim=2)  # [B, patches]
+    rows = round((heat.shape[1] * images.shape[2] / images.shape[3]) ** 0.5)
+    return heat.unflatten(1, (rows, -1))

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+from podium.data.detection.dataset import DetectionSet, DetectorOptions
+from podium.data.formats.voc import Objects
+from podium.models.detection import crops, regions
+from podium.models.detection.postprocess import select_detections, suppress_twice
+from podium.utils.box_ops import decode, iou, sample_boxes
+from podium.utils.cli import Flags
+from podium.utils.training.losses import DELTA_SCALE
+
+
+@pytest.fixture
+def data(voc, cpu):
+    return DetectionSet.load(Flags({"data": voc, "classes": ["box"]}), (72, 96), cpu)
+
+
+def test_boxes_follow_their_objects_into_every_view(data):
+    loader, (stage,) = regions.plan(data, DetectorOptions(views=6), (72, 96), 0, 4, True)
+    torch.manual_seed(0)
+    images, targets, (boxes,) = loader.batch(stage.rows, False)
+    sure = targets[..., 0] > 0.5
+    inside = sample_boxes(images, decode(boxes, targets[..., -5:-1] / DELTA_SCALE), (6, 6))
+    spread = inside.std((3, 4)).amax(1)[sure]  # A box is one flat colour, and the rest is noise.
+    assert sure.sum() > 300 and spread.quantile(0.95) < 0.06
+    assert not set(stage.rows % len(data.images)) & {*data.split.val, *data.split.test}
+
+
+def test_difficult_objects_are_neither_positives_nor_negatives():
+    boxes = torch.tensor([[[0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1], [0, 0.6, 0.3, 1]]])
+    difficult, classes = torch.tensor([[False, True]]), torch.zeros(1, 2).long()
+    targets = regions.region_targets(boxes, boxes[:, :2], classes, difficult, 1)
+    assert targets[0, :, 0].tolist() == [1, -1, 0] and targets[0, :, -1].tolist() == [1, 0, 0]
+    objects = Objects(boxes[0, :2].numpy(), np.array(["cat", "cat"]), difficult[0].numpy())
+    samples = crops.image_samples(objects, boxes[0].numpy(), ("cat",), np.random.default_rng(0))
+    assert [(box[3], kind) for box, _, _, kind in samples] == [
+        (np.float32(0.4), crops.WANTED)
+    ] * 2 + [(1, crops.BACKGROUND)]
+
+
+def test_catnets_samples_and_periods_follow_the_report(data):
+    samples = crops.Crops.of(data, (16, 16), 8, 0)
+    owners, boxes = samples.loader.owners, torch.from_numpy(samples.loader.boxes)
+    assert not set(owners[samples.train]) & set(owners[samples.val])
+    for row in np.flatnonzero(samples.kinds == crops.BACKGROUND):
+        assert iou(boxes[[row]], torch.from_numpy(data.objects[owners[row]].boxes)).max() < 0.3
+    first, mining, _, _ = samples.stages(DetectorOptions())
+    position = 0.0, np.empty(0), np.random.default_rng(0)
+    kinds = np.bincount(samples.kinds[first.sampler(first.rows, *position)])
+    assert kinds / kinds.sum() == pytest.approx([0.5, 0.25, 0.25], abs=0.01)
+    outputs = torch.zeros(len(samples.train), 6)
+    outputs[:, 1] = torch.arange(len(outputs)) - len(outputs) + 9.0  # The last rows are hardest.
+    mined, negatives = mining.mine(outputs), samples.train[samples.kinds[samples.train] > 0]
+    assert set(mined) == {*samples.wanted(samples.train), *negatives[-(kinds[0] // 2) :]}
+    assert (samples.kinds[mining.sampler(mined, *position)] > 0).mean() == pytest.approx(2 / 3)
+
+
+def test_catnets_second_pass_drops_a_part_inside_a_larger_box():
+    boxes = torch.tensor(
+        [[[0.1, 0.1, 0.3, 0.3], [0, 0, 0.8, 0.8], [0, 0, 0.7, 0.8], [0.85, 0.85, 1, 1]]]
+    )
+    found = select_detections(
+        boxes, torch.tensor([[[0.99], [0.9], [0.8], [0.7]]]), 0.75, suppress_twice
+    )
+    assert found.scores.tolist() == pytest.approx([0.9])

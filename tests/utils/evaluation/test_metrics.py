@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn import metrics
+
+from podium.utils.evaluation.compare import cross_fitted_blend, fit_weights, score_table
+from podium.utils.evaluation.metrics import classification_scores
+from podium.utils.evaluation.predictions import Predictions, blend
+from podium.utils.training.losses import classification_loss
+
+
+def noisy(signal, seed, count=3000, scale=1.0):
+    """Calibrated logits, times `scale`."""
+    targets = np.arange(count) % 3
+    evidence = np.random.default_rng(seed).normal(size=(count, 3)) + signal * np.eye(3)[targets]
+    return Predictions(
+        list(map(str, range(count))), ("a", "b", "c"), evidence * signal * scale, targets
+    )
+
+
+def test_scores_are_scikit_learns_even_with_an_absent_class():
+    generator = np.random.default_rng(0)
+    logits, targets = generator.normal(size=(200, 5)), generator.integers(4, size=200)
+    shares = torch.from_numpy(logits).softmax(1).numpy()
+    assert classification_scores(logits, targets) == pytest.approx(
+        {
+            "loss": metrics.log_loss(targets, shares, labels=range(5)),
+            "accuracy": metrics.accuracy_score(targets, logits.argmax(1)),
+            "f1": metrics.f1_score(targets, logits.argmax(1), average="weighted"),
+        }
+    )
+
+
+def test_one_logit_is_bce_with_logits():
+    logits, targets = torch.linspace(-9, 9, 8)[:, None], torch.arange(8) % 2
+    expected = F.binary_cross_entropy_with_logits(logits[:, 0], targets.float(), reduction="none")
+    torch.testing.assert_close(classification_loss(logits, targets)["loss"], expected)
+
+
+def test_a_blend_joins_by_id():
+    one = noisy(1, 0, 6)
+    np.testing.assert_allclose(
+        blend([one, one.select(one.ids[::-1])]).logits, one.logits, rtol=1e-6
+    )
+
+
+def test_fitted_weights_undo_a_temperature_and_ignore_noise():
+    useless = noisy(0.001, 1, scale=1000)
+    overconfident, noise = fit_weights([noisy(1.5, 0, scale=4), useless])
+    assert overconfident == pytest.approx(0.25, abs=0.02) and noise < 0.1
+
+
+def test_a_rows_own_label_never_reaches_its_blend():
+    parts = [noisy(1, 0, 30), noisy(1, 1, 30)]
+    before = cross_fitted_blend(parts).logits
+    for part in parts:
+        part.targets[0] = 2
+    after = cross_fitted_blend(parts).logits
+    assert np.array_equal(before[0], after[0]) and not np.array_equal(before, after)
+
+
+def test_the_paired_interval_tells_a_real_gain_from_noise():
+    table = score_table({"base": noisy(1, 0), "twin": noisy(1, 1), "better": noisy(1.3, 2)}, "base")
+    assert table["twin"]["gain_interval"][0] < 0 < table["twin"]["gain_interval"][1]
+    assert table["better"]["gain_interval"][0] > 0 and table["base"]["gain_interval"] == [0, 0]

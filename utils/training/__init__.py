@@ -1,0 +1,1 @@
+"""What the loop in engine.py is made of."""
