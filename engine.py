@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .data.cache import NoRoom
 from .data.loader import Loader
 from .data.samplers import plan_steps
-from .models.fuse import folded
+from .models.fuse import fuse_conv_bn
 from .models.network import Network
 from .utils.distributed import Runtime
 from .utils.interrupts import interrupts
@@ -24,8 +24,8 @@ from .utils.training.checkpoint import Checkpoint
 from .utils.training.lr_finder import has_blown_up
 from .utils.training.optim import Diverged, Updater
 from .utils.training.stage import Stage
-from .utils.training.state import Progress, describe_epoch, seed_of
-from .utils.training.tensorboard import Board
+from .utils.training.state import TrainState, describe_epoch, seed_of
+from .utils.training.tensorboard import TensorBoardLogger
 
 CHECK_STEPS = 25  # The host reads the loss, and so waits for a GPU, only this often.
 SHOWN_IMAGES = 16
@@ -36,8 +36,8 @@ def train_one_epoch(
     stage: Stage,
     loader: Loader,
     updater: Updater,
-    progress: Progress,
-    board: Board,
+    progress: TrainState,
+    board: TensorBoardLogger,
 ) -> None:
     """Take the epoch's remaining steps. After a signal, all ranks stop between the same two."""
     runtime, schedule = loader.runtime, stage.schedule
@@ -93,7 +93,7 @@ def infer(model: Network, loader: Loader, rows: np.ndarray, views: int = 1) -> T
     runtime = loader.runtime
     batches = np.split(rows, range(loader.batch_size, len(rows), loader.batch_size))
     mine, outputs = range(runtime.rank, len(batches), runtime.world_size), torch.empty(0)
-    model = folded(model)
+    model = fuse_conv_bn(model)
     with runtime.bar("predicting", len(mine)) as bar:
         for turn, index in enumerate(mine):
             runtime.seed(index)
@@ -123,12 +123,12 @@ def skip_frozen_prefix(
     for stop in sorted(
         {s.cached_groups for s in stages if 0 < s.cached_groups <= stage.cached_groups}
     ):
-        compute = partial(folded(model), start=loader.start, stop=stop)
+        compute = partial(fuse_conv_bn(model), start=loader.start, stop=stop)
         work = partial(loader.with_features, rows, stop, model.digest(stop), compute)
         try:
-            loader = runtime.in_turn(work)
+            loader = runtime.main_process_first(work)
         except NoRoom as error:
-            runtime.say(f"note: running the frozen layers at every step, which is slower: {error}")
+            runtime.log(f"note: running the frozen layers at every step, which is slower: {error}")
     return loader
 
 
@@ -141,7 +141,7 @@ def start_stage(
 
 
 def fit_stage(
-    model: Network, stage: Stage, loader: Loader, checkpoint: Checkpoint, board: Board
+    model: Network, stage: Stage, loader: Loader, checkpoint: Checkpoint, board: TensorBoardLogger
 ) -> None:
     runtime, progress = loader.runtime, checkpoint.progress
     if stage.mine and progress.rows is None:
@@ -164,22 +164,22 @@ def fit_stage(
         with interrupts.holding():
             record = checkpoint.end_epoch(stage, scores, outputs)
             board.epoch(record, progress.total_steps)
-            runtime.say(describe_epoch(record, progress, stage))
+            runtime.log(describe_epoch(record, progress, stage))
     with interrupts.holding():
         checkpoint.end_stage()
 
 
-def fit(model: Network, stages: Sequence[Stage], loader: Loader, run: Run, seed: int) -> Progress:
+def fit(model: Network, stages: Sequence[Stage], loader: Loader, run: Run, seed: int) -> TrainState:
     """Train from where the run's checkpoint stands, and leave the best weights in the model."""
-    checkpoint = Checkpoint(run, model, Progress.at_start(seed, len(loader)))
+    checkpoint = Checkpoint(run, model, TrainState.at_start(seed, len(loader)))
     progress = checkpoint.progress
     for stage in stages:
-        run.runtime.say(f"stage {stage.describe(list(model.groups))}")
+        run.runtime.log(f"stage {stage.describe(list(model.groups))}")
     if progress.total_steps:
-        run.runtime.say(
+        run.runtime.log(
             f"continuing after {len(progress.history)} epoch(s) and {progress.step} step(s)"
         )
-    with Board(run, progress.total_steps) as board, checkpoint.saved_at_end():
+    with TensorBoardLogger(run, progress.total_steps) as board, checkpoint.saved_at_end():
         for stage in stages[progress.stage :]:
             stage_loader = skip_frozen_prefix(model, stage, stages, loader)
             fit_stage(model, stage, stage_loader, checkpoint, board)
@@ -189,10 +189,10 @@ def fit(model: Network, stages: Sequence[Stage], loader: Loader, run: Run, seed:
 
 def range_test(model: Network, stage: Stage, loader: Loader, run: Run, seed: int) -> list[float]:
     """The loss of each of the stage's one-step epochs, until it blows up. Nothing is kept."""
-    progress, losses = Progress.at_start(seed, len(loader)), list[float]()
+    progress, losses = TrainState.at_start(seed, len(loader)), list[float]()
     wrapped, updater = start_stage(model, stage, run.runtime)
     with (
-        Board(run, 0) as board,
+        TensorBoardLogger(run, 0) as board,
         run.runtime.bar(stage.name, stage.epochs) as bar,
         suppress(Diverged),
     ):

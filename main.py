@@ -29,7 +29,7 @@ from .data.audit.page import write_inspection
 from .data.dataset import load_images
 from .data.detection.dataset import DetectionSet, DetectorOptions
 from .data.detection.output import DetectOptions, publish_detector, write_detections
-from .data.detection.proposals import Scenes, SearchOptions
+from .data.detection.proposals import Proposals, SearchOptions
 from .data.duplicates import find_duplicates
 from .data.formats.annotations import AnnotationOptions
 from .data.formats.base import DataOptions
@@ -52,7 +52,7 @@ from .models.export.verify import (
     export_metadata,
     read_inputs,
 )
-from .models.gradcam import heat_maps
+from .models.gradcam import gradcam
 from .models.inference import (
     BATCH_SIZES,
     PredictOptions,
@@ -98,14 +98,14 @@ DETECTION = (
 def fetch_weights(model: ModelOptions, runtime: Runtime) -> None:
     """Once a machine, and before the decoding, so that a failure comes early."""
     if has_weights(model):
-        runtime.in_turn(lambda: find_weights(model.arch, chosen_weights(model)))
+        runtime.main_process_first(lambda: find_weights(model.arch, chosen_weights(model)))
 
 
 def prepare(flags: Flags, runtime: Runtime) -> Experiment:
     """Decode and split the data, and settle every default."""
     model, is_demo = flags.over(ModelOptions()), "data" not in flags.values
     if is_demo:
-        runtime.say(demo.NOTICE)
+        runtime.log(demo.NOTICE)
         arch = find_arch(model.arch)
         flags = flags.backed_by(demo.defaults(arch.min_size, arch.multiple, runtime.world_size))
     try:
@@ -113,7 +113,7 @@ def prepare(flags: Flags, runtime: Runtime) -> Experiment:
     except WeightsUnavailable:
         if not is_demo or "weights" in flags.values:
             raise
-        runtime.say(f"note: {model.arch}'s weights cannot be downloaded, so it starts at random")
+        runtime.log(f"note: {model.arch}'s weights cannot be downloaded, so it starts at random")
         model = replace(model, weights="none")
     sizing = partial(choose_size, model, flags.over(InputOptions()).image_size)
     images, _, size = load_images(flags.over(DataOptions()), sizing, runtime)
@@ -142,7 +142,7 @@ def train_split(job: Experiment, split: Split, run: Run, config: dict[str, Any])
     results = job.results(split, progress, partial(infer, model, job.loader))
     if run.runtime.is_main and results.shown:
         shown = results.predictions[results.shown]
-        results.mistakes = job.mistakes(shown, partial(heat_maps, model))
+        results.mistakes = job.mistakes(shown, partial(gradcam, model))
     return results
 
 
@@ -155,20 +155,20 @@ def train(flags: Flags, runtime: Runtime) -> None:
         config = make_config("classification", options, folds=folds, **job.facts)
         if run.is_finished(config):
             return
-        runtime.say(f"{job.describe()}\ntraining {arch} on {runtime.describe()}, into {run.folder}")
+        runtime.log(f"{job.describe()}\ntraining {arch} on {runtime.describe()}, into {run.folder}")
         if folds:
             run.begin(config)
             parts = []
             for index, split in enumerate(job.splits):
-                runtime.say(f"fold {index + 1} of {folds}")
+                runtime.log(f"fold {index + 1} of {folds}")
                 parts.append(train_split(job, split, run.fold(index), config | {"folds": 0}))
                 parts[-1].save(run.fold(index))
             results = merge_folds(parts)
         else:
             results = train_split(job, job.splits[0], run, config)
         publish(results, run)
-    runtime.say(f"curves: tensorboard --logdir {shlex.quote(str(run.folder))}")
-    runtime.say("next: " + typed("predict", run.folder, "--data", "IMAGES"))
+    runtime.log(f"curves: tensorboard --logdir {shlex.quote(str(run.folder))}")
+    runtime.log("next: " + typed("predict", run.folder, "--data", "IMAGES"))
 
 
 def infer_stored(run: Run, loader: Loader, views: int) -> Tensor:
@@ -189,17 +189,17 @@ def predict(flags: Flags, runtime: Runtime) -> None:
     predictions = blend([predictor.predict(run, source, options.tta) for run in runs], weights)
     if runtime.is_main and sample:
         sample.write(options.output, predictions.probabilities)
-        runtime.say(f"as in {options.like}: {sample.meaning}")
+        runtime.log(f"as in {options.like}: {sample.meaning}")
     elif runtime.is_main:
         write_predictions(
             options.output, source.ids, classes, predictions.probabilities, options.probabilities
         )
-    runtime.say(f"wrote {len(source.ids)} row(s) to {options.output}")
+    runtime.log(f"wrote {len(source.ids)} row(s) to {options.output}")
     require_readable(predictor.problems, "and their rows have no label")
     if source.labels and set(source.labels) <= set(classes):
         targets = np.array([classes.index(label) for label in source.labels])
         scores = classification_scores(predictions.logits, targets)
-        runtime.say(f"against the labels given: {describe_scores(scores)}")
+        runtime.log(f"against the labels given: {describe_scores(scores)}")
 
 
 def inspect(flags: Flags, runtime: Runtime) -> None:
@@ -222,7 +222,7 @@ def inspect(flags: Flags, runtime: Runtime) -> None:
     if runtime.is_main:
         problems = list(images.pixels.problems.values())
         findings = write_inspection(folder, images, survey, problems, pairs, split, features)
-        runtime.say("\n".join([*findings, f"page: {folder / 'report.html'}"]))
+        runtime.log("\n".join([*findings, f"page: {folder / 'report.html'}"]))
 
 
 def compare(flags: Flags, runtime: Runtime) -> None:
@@ -230,7 +230,7 @@ def compare(flags: Flags, runtime: Runtime) -> None:
     runs = {str(path): Run.open(path, "classification", runtime) for path in flags.values["runs"]}
     options = flags.over(CompareOptions())
     result = compare_runs(runs, options, Predictor(infer_stored).held_out)
-    runtime.say(describe_comparison(result))
+    runtime.log(describe_comparison(result))
     if options.output and runtime.is_main:
         write_json(options.output, result)
 
@@ -260,7 +260,7 @@ def export(flags: Flags, runtime: Runtime) -> None:
     with atomic_write(output) as draft:  # A file that fails the check is not left behind.
         export_model(model, tuple(metadata["size"]), metadata, draft, int8)
         verdict = check(*load_exported(draft), source, expected)
-    runtime.say(f"wrote {output}\n{verdict}")
+    runtime.log(f"wrote {output}\n{verdict}")
 
 
 def method_of(arch: str) -> ModuleType:
@@ -269,7 +269,7 @@ def method_of(arch: str) -> ModuleType:
 
 
 def find_objects(
-    model: Network, config: dict[str, Any], scenes: Scenes, threshold: float, batch_size: int = 0
+    model: Network, config: dict[str, Any], scenes: Proposals, threshold: float, batch_size: int = 0
 ) -> Detections:
     method, size = method_of(config["options"]["arch"]), tuple(config["size"])
     loader, rows = method.detection_loader(scenes, size, batch_size or method.BATCH_SIZE)
@@ -292,7 +292,7 @@ def train_detector(flags: Flags, runtime: Runtime) -> None:
         config = make_config("detection", settled, outputs=outputs, **data.facts(size, runtime))
         if run.is_finished(config):
             return
-        runtime.say(f"{data.describe()}\ntraining on {runtime.describe()}, into {run.folder}")
+        runtime.log(f"{data.describe()}\ntraining on {runtime.describe()}, into {run.folder}")
         runtime.seed(seed)
         model = build_detector(trunk, outputs, bands, size).place(runtime.device)
         loader, stages = method.plan(data, options, size, seed, len(model.groups), pretrained)
@@ -305,7 +305,7 @@ def train_detector(flags: Flags, runtime: Runtime) -> None:
             for name, rows in data.held_out(options.scored_images).items()
         }
         publish_detector(run, data, progress, found, method.THRESHOLD)
-    runtime.say("next: " + typed("detect", run.folder, "--data", "IMAGES"))
+    runtime.log("next: " + typed("detect", run.folder, "--data", "IMAGES"))
 
 
 def detect(flags: Flags, runtime: Runtime) -> None:
@@ -321,11 +321,11 @@ def detect(flags: Flags, runtime: Runtime) -> None:
     found = Detections(np.empty(0), np.empty(0), np.empty(0), np.empty((0, 4)))
     if paths:
         search = flags.backed_by(config["options"]).over(SearchOptions())
-        scenes = Scenes.search(pixels, paths, search, runtime)
+        scenes = Proposals.search(pixels, paths, search, runtime)
         found = find_objects(model, config, scenes, threshold, options.batch_size)
     if runtime.is_main:
         write_detections(options, ids, paths, config["classes"], found)
-    runtime.say(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
+    runtime.log(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
     require_readable(pixels.problems, "and were not searched")
 
 

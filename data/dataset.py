@@ -13,8 +13,8 @@ from ..utils.options import Size
 from .cache import key_of
 from .formats.base import DataOptions, Source
 from .formats.sources import class_names, find_splits
-from .loader import Loader, Store
-from .pixels import Decoder, Pixels, Survey, load_pixels
+from .loader import DeviceArray, Loader
+from .pixels import Decoder, ImageHeaders, Pixels, load_pixels
 from .transforms.presets import Augmentation
 
 STATISTICS_IMAGES = 2000
@@ -82,7 +82,7 @@ class ImageSet(Files):
     def loader(
         self, size: Size, batch_size: int, augmentation: Augmentation, runtime: Runtime
     ) -> Loader:
-        store, classes = Store(self.pixels.array, runtime), len(self.classes)
+        store, classes = DeviceArray(self.pixels.array, runtime), len(self.classes)
         return Loader(
             store, self.pixels.digest, self.targets, classes, size, batch_size, augmentation
         )
@@ -124,7 +124,7 @@ def list_files(options: DataOptions) -> Files:
 
 def decode_files(
     paths: Sequence[Path],
-    survey: Survey,
+    survey: ImageHeaders,
     size: Size,
     options: DataOptions,
     runtime: Runtime,
@@ -135,13 +135,13 @@ def decode_files(
     decoder = Decoder(
         paths, survey.stored_size(size), channels, options.bands, survey.dtype, survey.all_floats
     )
-    pixels = runtime.in_turn(lambda: load_pixels(decoder, runtime))
+    pixels = runtime.main_process_first(lambda: load_pixels(decoder, runtime))
     if problems := [*known, *pixels.problems.values()]:
         named = "".join(f"\n  {problem}" for problem in problems)
         count = f"{len(problems)} of {len(paths) + len(known)} files cannot be read"
         require(len(pixels.files), f"{count}:{named}")
         require(options.skip_bad, f"{count}; mend them, or pass --skip-bad:{named}")
-        runtime.say(f"note: {count}, and are left out:{named}")
+        runtime.log(f"note: {count}, and are left out:{named}")
     return pixels
 
 
@@ -160,10 +160,10 @@ def open_images(files: Files, pixels: Pixels) -> ImageSet:
 
 def load_images(
     options: DataOptions, choose_size: Callable[[Size, int], Size], runtime: Runtime
-) -> tuple[ImageSet, Survey, Size]:
+) -> tuple[ImageSet, ImageHeaders, Size]:
     """`choose_size` takes the images' own size and their number, and gives the model's size."""
     files = list_files(options)
-    survey = Survey.of(files.paths)
+    survey = ImageHeaders.of(files.paths)
     size = choose_size(survey.size, int((files.origins != "test").sum()))
     return (
         open_images(files, decode_files(files.paths, survey, size, options, runtime)),

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Store:
+class DeviceArray:
     """An array whose rows are read onto the device. On a GPU it stays there if it is small."""
 
     array: np.ndarray | Decoder
@@ -62,14 +62,14 @@ class Store:
 class Features:
     """The output of a model's first `groups` groups, for the sorted `rows`."""
 
-    store: Store
+    store: DeviceArray
     rows: np.ndarray
     groups: int
 
 
 @dataclass(frozen=True)
 class Loader:
-    store: Store
+    store: DeviceArray
     digest: str  # of what the rows hold
     targets: np.ndarray
     classes: int
@@ -155,4 +155,4 @@ class Loader:
         )
         key = key_of("features", self.digest, rows.tolist(), weights_key, how)
         array, _ = cached_array(key, len(rows) * features(rows[:1]).nbytes, chunks)
-        return replace(self, features=Features(Store(array, self.runtime), rows, groups))
+        return replace(self, features=Features(DeviceArray(array, self.runtime), rows, groups))

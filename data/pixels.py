@@ -42,13 +42,13 @@ def _attempt(
 
 
 @dataclass(frozen=True)
-class Survey:
+class ImageHeaders:
     """What the files' headers say. Files with no readable header are left out."""
 
     headers: dict[int, Header]
 
     @classmethod
-    def of(cls, paths: Sequence[Path]) -> "Survey":
+    def of(cls, paths: Sequence[Path]) -> "ImageHeaders":
         headers = {}
         for start in range(0, len(paths), 1024):  # in parts, so that Ctrl-C is heard
             rows = range(len(paths))[start : start + 1024]
@@ -179,7 +179,7 @@ def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
     try:
         array, notes = cached_array(key, needed, lambda notes: decoder.chunks(notes, runtime))
     except NoRoom as error:
-        runtime.say(f"note: decoding on the fly, which is slower: {error}")
+        runtime.log(f"note: decoding on the fly, which is slower: {error}")
         array, notes = None, {}
         for _ in decoder.chunks(notes, runtime):  # Bad files are still named before training.
             pass

@@ -35,7 +35,7 @@ from ..utils.training.stage import (
     require_bands_learned,
     settle_stage,
 )
-from ..utils.training.state import Progress
+from ..utils.training.state import TrainState
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Experiment:
         return stages
 
     def results(
-        self, split: Split, progress: Progress, infer: Callable[[np.ndarray], Tensor]
+        self, split: Split, progress: TrainState, infer: Callable[[np.ndarray], Tensor]
     ) -> Results:
         """The final scores. This is the only place where the test split meets the model."""
         images, parts = self.images, split.named()
@@ -173,13 +173,13 @@ class Experiment:
         return results
 
     def mistakes(
-        self, predictions: Predictions, heat_maps: Callable[[Tensor, Tensor], Tensor]
+        self, predictions: Predictions, gradcam: Callable[[Tensor, Tensor], Tensor]
     ) -> list[Mistake]:
         found, probabilities = [], predictions.probabilities
         for at in worst_rows(predictions):
             row = self.images.ids.index(predictions.ids[at])
             image = self.loader.images(np.array([row]))
-            heat = heat_maps(image, self.loader.runtime.send(probabilities[[at]].argmax(1)))
+            heat = gradcam(image, self.loader.runtime.send(probabilities[[at]].argmax(1)))
             pictures = image[0].permute(1, 2, 0).cpu().numpy(), heat[0].cpu().numpy()
             found.append(
                 Mistake(predictions.ids[at], self.images.targets[row], probabilities[at], *pictures)

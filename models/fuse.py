@@ -22,7 +22,7 @@ def _pairs(model: nn.Module) -> list[tuple[nn.Module, str, str]]:
     ]
 
 
-def folded(model: Model) -> Model:
+def fuse_conv_bn(model: Model) -> Model:
     """The model in eval mode, or a copy with the same outputs, which shares the other layers."""
     if not _pairs(model.eval()):
         return model

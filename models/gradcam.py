@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .network import Network
 
 
-def heat_maps(model: Network, images: Tensor, classes: Tensor) -> Tensor:
+def gradcam(model: Network, images: Tensor, classes: Tensor) -> Tensor:
     """Images [B, C, H, W] in 0-1 and a class for each -> maps [B, H, W] in 0-1.
 
     With a single logit, the classes are 0 and 1. No parameter gets a gradient.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..data.formats.base import DataOptions, Source
 from ..data.formats.sources import find_images
-from ..data.loader import Loader, Store
-from ..data.pixels import Decoder, Pixels, Problems, Survey, load_pixels
+from ..data.loader import DeviceArray, Loader
+from ..data.pixels import Decoder, ImageHeaders, Pixels, Problems, load_pixels
 from ..data.transforms.presets import PRESETS, Augmentation
 from ..utils.cli import Flags
 from ..utils.distributed import Runtime
@@ -58,13 +58,13 @@ def stored_source(run: Run, split: str) -> Source:
 
 def decode_for(config: dict[str, Any], paths: Sequence[Path], runtime: Runtime) -> Pixels:
     bands, size = Flags(config["options"]).over(DataOptions()).bands, tuple(config["stored_size"])
-    dtype = Survey.of(paths).dtype
+    dtype = ImageHeaders.of(paths).dtype
     if config["dtype"] == "uint16" and dtype == np.uint8:
-        runtime.say(
+        runtime.log(
             "note: the run was trained on 16-bit files, and these 8-bit ones count as full range"
         )
     decoder = Decoder(paths, size, config["channels"], bands, dtype, config["any_range"])
-    return runtime.in_turn(lambda: load_pixels(decoder, runtime))
+    return runtime.main_process_first(lambda: load_pixels(decoder, runtime))
 
 
 def require_readable(problems: Problems, consequence: str) -> None:
@@ -91,7 +91,7 @@ class Predictor:
         self.problems.update(pixels.problems)
         logits = np.full((len(source.ids), len(config["classes"])), np.nan, np.float32)
         if len(pixels.files):
-            store, size = Store(pixels.array, run.runtime), tuple(config["size"])
+            store, size = DeviceArray(pixels.array, run.runtime), tuple(config["size"])
             no_targets = np.zeros_like(pixels.files)
             batch_size = self.batch_size or BATCH_SIZES[run.runtime.device.type]
             loader = Loader(

@@ -13,7 +13,7 @@ from ..utils.run import WEIGHTS, Run
 from ..utils.training.losses import class_logits
 from .build import ModelOptions, build_model
 from .detection.detector import build_detector
-from .fuse import folded
+from .fuse import fuse_conv_bn
 from .network import Network
 
 
@@ -25,7 +25,7 @@ def _restore(run: Run, build: Callable[[ModelOptions, int, int], Network]) -> Ne
         model.load_state_dict(run.weights(), assign=True)
     except RuntimeError as error:
         raise UserError(f"{run.folder / WEIGHTS} does not fit the run's model") from error
-    return folded(model).place(run.runtime.device)
+    return fuse_conv_bn(model).place(run.runtime.device)
 
 
 def load_classifier(run: Run) -> Network:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from podium.data.loader import Store
+from podium.data.loader import DeviceArray
 from podium.utils.distributed import Runtime
 from podium.utils.training.optim import Updater
 from tests.helpers import TINY, cli, finish, read_csv, read_json, start, train
@@ -65,7 +65,7 @@ def test_a_resident_store_reads_as_the_map_does(dtype):
         (np.random.default_rng(0).random((9, 4, 5, 3)) * 255).astype(dtype),
         np.array([7, 0, 7]),
     )
-    read = Store(array, Runtime(torch.device("cuda", 0))).read(rows)
+    read = DeviceArray(array, Runtime(torch.device("cuda", 0))).read(rows)
     assert np.array_equal(read.permute(0, 2, 3, 1).cpu().numpy(), array[rows])
 
 

@@ -67,7 +67,7 @@ def seen_through(boxes: Tensor, windows: Tensor) -> Tensor:
     return torch.cat([one.minimum(other), one.maximum(other)], dim=-1)
 
 
-def sample_boxes(maps: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+def roi_align(maps: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
     """RoI-align with one sample a cell: [B, C, H, W] and [B, R, 4] to [B, C, R, *size].
 
     It crops images as well as feature maps. What lies beyond the edge is 0.

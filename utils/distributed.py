@@ -55,7 +55,7 @@ class Runtime:
             f"{self.world_size} x {name} in {str(self.amp or torch.float32).removeprefix('torch.')}"
         )
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         if self.is_main:
             print(text, flush=True)
 
@@ -125,7 +125,7 @@ class Runtime:
     def barrier(self) -> None:
         self.any(False)
 
-    def in_turn(self, work: Callable[[], Result]) -> Result:
+    def main_process_first(self, work: Callable[[], Result]) -> Result:
         """One rank a machine goes first and fills a cache, which the others then find."""
         if self.local_rank != 0:
             self.barrier()

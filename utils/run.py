@@ -106,7 +106,7 @@ class Run:
             except KeyboardInterrupt:
                 if (folder / CONFIG).exists():
                     flags = shlex.join(["--output-dir", str(folder), "--resume"])
-                    runtime.say(f"\nstopped. To continue, repeat the command with: {flags}")
+                    runtime.log(f"\nstopped. To continue, repeat the command with: {flags}")
                 raise
 
     @classmethod
@@ -133,7 +133,7 @@ class Run:
             require(not differences, f"rank {rank} has another job than rank 0: {differences}")
         self._continues(config)
         if finished := self.has(REPORT):
-            self.runtime.say(f"{self.folder} has finished already: see {self.folder / REPORT}")
+            self.runtime.log(f"{self.folder} has finished already: see {self.folder / REPORT}")
         return finished
 
     def begin(self, config: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from ...utils.report.html import Html, chart, note, section, table, tag
 from ..dataset import ImageSet
 from ..decode import Header
 from ..duplicates import Pair
-from ..pixels import Survey
+from ..pixels import ImageHeaders
 from ..splits import Split
 from .baselines import Baseline, Colours, fit_baselines, measure_colours, sample
 from .shortcuts import Shortcut, find_shortcuts
@@ -31,7 +31,7 @@ FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # A signed nu
 def write_inspection(
     folder: Path,
     images: ImageSet,
-    survey: Survey,
+    survey: ImageHeaders,
     problems: list[str],
     pairs: list[Pair],
     split: Split | None,

@@ -14,9 +14,9 @@ from ..dataset import ImageSet, decode_files, open_images
 from ..formats.annotations import AnnotationOptions, list_annotated_files
 from ..formats.base import DataOptions
 from ..formats.voc import Objects
-from ..pixels import Survey
+from ..pixels import ImageHeaders
 from ..splits import Split, SplitOptions, describe_splits, find_families, make_splits
-from .proposals import Scenes, SearchOptions
+from .proposals import Proposals, SearchOptions
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class DetectionSet:
     images: ImageSet
     objects: list[Objects]  # of every class
     classes: tuple[str, ...]  # those to detect
-    scenes: Scenes
+    scenes: Proposals
     split: Split
 
     @classmethod
@@ -50,11 +50,11 @@ class DetectionSet:
         files, objects, classes, unreadable = list_annotated_files(options)
         decoding = DataOptions(skip_bad=options.skip_bad)
         pixels = decode_files(
-            files.paths, Survey.of(files.paths), size, decoding, runtime, unreadable
+            files.paths, ImageHeaders.of(files.paths), size, decoding, runtime, unreadable
         )
         images = open_images(files, pixels)
         (split,) = make_splits(images, find_families(images, splitting), splitting)
-        scenes = Scenes.search(pixels, images.paths, flags.over(SearchOptions()), runtime)
+        scenes = Proposals.search(pixels, images.paths, flags.over(SearchOptions()), runtime)
         return cls(images, [objects[file] for file in pixels.files], classes, scenes, split)
 
     @property

@@ -21,8 +21,8 @@ from ...utils.report import html
 from ...utils.report.classification import training_section
 from ...utils.report.figures import BLUE, GREEN, figure_png, precision_recall_figure
 from ...utils.run import REPORT, SUMMARY, Run
-from ...utils.training.state import Progress
-from ...utils.training.tensorboard import Board
+from ...utils.training.state import TrainState
+from ...utils.training.tensorboard import TensorBoardLogger
 from ..decode import probe, read_image
 from ..pixels import THREADS
 from .dataset import DetectionSet
@@ -142,7 +142,11 @@ def _pictures(
 
 
 def publish_detector(
-    run: Run, data: DetectionSet, progress: Progress, found: dict[str, Detections], threshold: float
+    run: Run,
+    data: DetectionSet,
+    progress: TrainState,
+    found: dict[str, Detections],
+    threshold: float,
 ) -> None:
     """summary.json, and then the page, which looks into the last of the splits in `found`."""
     if not run.runtime.is_main:
@@ -161,7 +165,7 @@ def publish_detector(
         (f"{s} AP50", f"{m['ap50']:.3f}", f"{len(rows[s])} images") for s, m in means.items() if m
     ]
     body = [html.tiles(tiles), training_section([progress.history], {})]
-    with Board(run, progress.total_steps) as board:
+    with TensorBoardLogger(run, progress.total_steps) as board:
         board.hyperparameters(config["options"], means)
         for split in list(found)[-1:]:
             figure = precision_recall_figure(scores[split])
@@ -179,5 +183,5 @@ def publish_detector(
     title = run.folder.resolve().name, f"{config['options']['arch']} detector"
     run.write(REPORT, html.page(*title, *body, html.options_section(config["options"])))
     for split, values in means.items():
-        run.runtime.say(f"{split}: {describe_scores(values) or 'no objects to find'}")
-    run.runtime.say(f"report: {run.folder / REPORT}")
+        run.runtime.log(f"{split}: {describe_scores(values) or 'no objects to find'}")
+    run.runtime.log(f"report: {run.folder / REPORT}")

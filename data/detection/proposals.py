@@ -14,7 +14,7 @@ from ...utils.interrupts import SIGNALS
 from ...utils.options import Options, option
 from ..cache import NoRoom, cached_array, key_of
 from ..decode import read_image
-from ..loader import Store
+from ..loader import DeviceArray
 from ..pixels import THREADS, Pixels, file_stamp
 from .selective_search import SEARCHES, Setting, selective_search
 
@@ -51,10 +51,10 @@ def _ignore_signals(worker: int) -> None:
 
 
 @dataclass(frozen=True)
-class Scenes:
+class Proposals:
     """Images with their proposals, and the rows to look at."""
 
-    store: Store
+    store: DeviceArray
     digest: str
     proposals: np.ndarray  # [N, R, 4]: each image's boxes, best first, then zeros
     rows: np.ndarray
@@ -81,11 +81,11 @@ class Scenes:
         key = key_of("proposals", list(map(file_stamp, paths)), search)
         needed = len(paths) * search.most_boxes * 16  # bytes
         try:
-            proposals, _ = runtime.in_turn(lambda: cached_array(key, needed, chunks))
+            proposals, _ = runtime.main_process_first(lambda: cached_array(key, needed, chunks))
         except NoRoom:
             proposals = np.concatenate(list(chunks({})))
         best = np.array(proposals[:, : options.proposals])
-        return cls(Store(pixels.array, runtime), pixels.digest, best, np.arange(len(paths)))
+        return cls(DeviceArray(pixels.array, runtime), pixels.digest, best, np.arange(len(paths)))
 
 
 def are_boxes(proposals: np.ndarray) -> np.ndarray:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...data.cache import key_of
 from ...data.detection.dataset import DetectionSet, DetectorOptions
-from ...data.detection.proposals import Scenes, are_boxes
+from ...data.detection.proposals import Proposals, are_boxes
 from ...data.formats.voc import Objects
 from ...data.loader import Loader
 from ...data.samplers import balanced, shuffle
 from ...data.transforms.pipeline import resize
-from ...utils.box_ops import decode, encode, iou, sample_boxes
+from ...utils.box_ops import decode, encode, iou, roi_align
 from ...utils.evaluation.average_precision import Detections
 from ...utils.evaluation.metrics import classification_scores
 from ...utils.options import Size
@@ -59,9 +59,7 @@ class CropLoader(Loader):
             (mine,) = np.nonzero(slots == slot)
             boxes = self.runtime.send(self.boxes[draws[mine]][None])
             image = resize(pixels, (pixels.shape[2], pixels.shape[3]))
-            crops[self.runtime.send(mine)] = sample_boxes(image, boxes, self.size)[0].transpose(
-                0, 1
-            )
+            crops[self.runtime.send(mine)] = roi_align(image, boxes, self.size)[0].transpose(0, 1)
         return crops
 
 
@@ -188,7 +186,7 @@ class Crops:
 
 
 def _loader(
-    scenes: Scenes,
+    scenes: Proposals,
     owners: np.ndarray,
     boxes: np.ndarray,
     targets: np.ndarray,
@@ -221,7 +219,7 @@ def plan(
     return crops.loader, crops.stages(options)
 
 
-def detection_loader(scenes: Scenes, size: Size, batch_size: int) -> tuple[Loader, np.ndarray]:
+def detection_loader(scenes: Proposals, size: Size, batch_size: int) -> tuple[Loader, np.ndarray]:
     """A row is one proposal of one image."""
     proposals = scenes.proposals[scenes.rows]
     real = are_boxes(proposals)

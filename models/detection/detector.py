@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...utils.box_ops import decode, encode, sample_boxes
+from ...utils.box_ops import decode, encode, roi_align
 from ...utils.errors import require
 from ...utils.options import Size
 from ...utils.training.losses import DELTA_SCALE
@@ -58,7 +58,7 @@ class RegionHead(nn.Module):
 
     def read(self, maps: Tensor, boxes: Tensor) -> Tensor:
         margin = CONTEXT * (boxes[..., 2:] - boxes[..., :2])
-        cells = sample_boxes(maps, boxes + torch.cat([-margin, margin], 2), (CELLS, CELLS))
+        cells = roi_align(maps, boxes + torch.cat([-margin, margin], 2), (CELLS, CELLS))
         return self.mlp(self.region(cells.transpose(1, 2).flatten(2)))
 
 

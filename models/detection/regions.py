@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ...data.cache import key_of
 from ...data.detection.dataset import DetectionSet, DetectorOptions
-from ...data.detection.proposals import Scenes, are_boxes
+from ...data.detection.proposals import Proposals, are_boxes
 from ...data.loader import Batch, Loader
 from ...data.samplers import shuffle
 from ...data.transforms.pipeline import augment, resize
 from ...data.transforms.presets import Augmentation
-from ...utils.box_ops import area, decode, encode, iou, sample_boxes, seen_through
+from ...utils.box_ops import area, decode, encode, iou, roi_align, seen_through
 from ...utils.evaluation.average_precision import Detections, mean_scores
 from ...utils.options import Size
 from ...utils.training.losses import DELTA_SCALE, region_loss
@@ -79,9 +79,7 @@ class RegionLoader(Loader):
             return images
         recoloured = self.runtime.send(views > 1).view(-1, 1, 1, 1)
         images = torch.where(recoloured, augment(pixels, self.size, COLOURS), images)
-        return sample_boxes(images, self.runtime.send(self.windows[draws, None]), self.size)[
-            :, :, 0
-        ]
+        return roi_align(images, self.runtime.send(self.windows[draws, None]), self.size)[:, :, 0]
 
     def context(self, rows: np.ndarray) -> tuple[Tensor, ...]:
         return (self.runtime.send(self.proposals[rows]),)
@@ -185,7 +183,7 @@ def plan(
     return loader, [replace(stage, optim=OptimOptions(weight_decay=0.05))]
 
 
-def detection_loader(scenes: Scenes, size: Size, batch_size: int) -> tuple[Loader, np.ndarray]:
+def detection_loader(scenes: Proposals, size: Size, batch_size: int) -> tuple[Loader, np.ndarray]:
     """A row is an image, with all its proposals."""
     windows = draw_windows(len(scenes.proposals), 1, 0)
     loader = RegionLoader(

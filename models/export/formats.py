@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ...utils.errors import UserError, require
 from ...utils.options import Size
-from ..fuse import folded
+from ..fuse import fuse_conv_bn
 from .quantize import is_transformer, round_convolutions, write_quantized
 
 METADATA = "podium.json"  # the extra file in a .pt2, or the metadata key in an .onnx
@@ -31,7 +31,7 @@ def export_model(
     Given sample images as `int8`, an ONNX file computes in 8-bit integers.
     """
     onnx = is_onnx(path, needs=("onnx", "onnxscript"))
-    model = folded(copy.deepcopy(model).to("cpu", torch.float32))
+    model = fuse_conv_bn(copy.deepcopy(model).to("cpu", torch.float32))
     if int8 is not None and not is_transformer(model):
         round_convolutions(model, int8)
     for tensor in model.parameters():

@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 
 from podium.data.cache import NoRoom, cache_folder, cached_array, entry_path
-from podium.data.pixels import Decoder, Survey, load_pixels
+from podium.data.pixels import Decoder, ImageHeaders, load_pixels
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_mixed_depths_keep_their_brightness_and_bad_files_get_no_row(
     paths = [tmp_path / name for name in ("eight.png", "missing.png", "sixteen.tif")]
     Image.new("RGB", (8, 6), (255, 51, 0)).save(paths[0])
     tifffile.imwrite(paths[2], np.full((6, 8, 3), 1001, np.uint16), photometric="rgb")
-    pixels = load_pixels(Decoder(paths, (6, 8), 3, None, Survey.of(paths).dtype), cpu)
+    pixels = load_pixels(Decoder(paths, (6, 8), 3, None, ImageHeaders.of(paths).dtype), cpu)
     assert isinstance(pixels.array, Decoder) == (limit == "0")
     assert pixels.files.tolist() == [0, 2] and "missing.png" in pixels.problems[1]
     assert pixels.array[np.array([1, 0])][:, 0, 0].tolist() == [[1001] * 3, [65535, 13107, 0]]

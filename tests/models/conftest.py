@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from podium.models.build import ModelOptions, build_model
-from podium.models.fuse import folded
+from podium.models.fuse import fuse_conv_bn
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def assert_same():
         images[1] *= torch.linspace(0, 1, size[1])
         expected = reference((images - model.mean) / model.std)
         assert (expected[0] - expected[1]).norm() > 3e-3 * expected.norm(), "the input is ignored"
-        for form in (model, folded(model)):
+        for form in (model, fuse_conv_bn(model)):
             assert (form(images, stop=-1) - expected).norm() < 1e-4 * expected.norm()
 
     return check

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from podium.models.build import ModelOptions, build_model
-from podium.models.gradcam import heat_maps
+from podium.models.gradcam import gradcam
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
@@ -19,7 +19,7 @@ def test_heat_lies_on_the_evidence_for_the_class_asked(outputs):
         optimiser.step()
     both = 0.2 * torch.rand(1, 3, 32, 96)
     both[0, 0, 10:22, 10:22] = both[0, 1, 10:22, 74:86] = 1
-    red, green = heat_maps(model, both.repeat(2, 1, 1, 1), torch.tensor([0, 1]))
+    red, green = gradcam(model, both.repeat(2, 1, 1, 1), torch.tensor([0, 1]))
     assert red[10:22, 10:22].mean() > 3 * red[10:22, 74:86].mean()
     assert green[10:22, 74:86].mean() > 3 * green[10:22, 10:22].mean()
 
@@ -29,7 +29,7 @@ def test_a_transformers_patches_land_in_their_places():
     model.groups["stem"].positions.data.zero_()  # so that only one patch differs from the others
     image = torch.zeros(1, 3, 42, 70)
     image[:, :, 14:28, 42:56] = torch.rand(3, 14, 14)
-    patches = heat_maps(model, image, torch.tensor([1]))[0, 7::14, 7::14]
+    patches = gradcam(model, image, torch.tensor([1]))[0, 7::14, 7::14]
     assert (patches - patches.median()).abs().argmax() == 1 * 5 + 3
 
 
@@ -37,9 +37,9 @@ def test_a_transformers_patches_land_in_their_places():
 def test_frozen_or_not_the_model_is_left_as_it_was(arch):
     model = build_model(ModelOptions(arch, "none", "concat"), 3)
     images, classes = torch.rand(2, 3, 42, 70), torch.tensor([0, 2])
-    heat = heat_maps(model, images, classes)
+    heat = gradcam(model, images, classes)
     assert heat.shape == (2, 42, 70) and heat.min() >= 0 and heat.max() == 1
     assert model.training and all(parameter.grad is None for parameter in model.parameters())
     model.freeze([0] * len(model.groups))
     with torch.inference_mode():
-        torch.testing.assert_close(heat_maps(model, images.clone(), classes.clone()), heat)
+        torch.testing.assert_close(gradcam(model, images.clone(), classes.clone()), heat)

@@ -12,7 +12,6 @@ from podium.utils.box_ops import (
     decode,
     encode,
     iou,
-    sample_boxes,
     seen_through,
     suppress,
 )
@@ -119,4 +118,4 @@ def test_sample_boxes_is_roi_align_with_one_sample_a_cell():
     boxes = torch.tensor([[[0.1, 0.2, 0.7, 0.9]], [[0.3, 0.1, 0.5, 0.4]]])
     in_pixels = list(boxes * torch.tensor([30, 20, 30, 20]))
     expected = roi_align(maps, in_pixels, (4, 5), sampling_ratio=1, aligned=True)
-    torch.testing.assert_close(sample_boxes(maps, boxes, (4, 5))[:, :, 0], expected)
+    torch.testing.assert_close(roi_align(maps, boxes, (4, 5))[:, :, 0], expected)

@@ -9,8 +9,8 @@ import numpy as np
 from ..evaluation.metrics import describe_scores
 from ..evaluation.predictions import Predictions, blend, concatenate
 from ..run import REPORT, SUMMARY, Run
-from ..training.state import Progress, Record
-from ..training.tensorboard import Board
+from ..training.state import Record, TrainState
+from ..training.tensorboard import TensorBoardLogger
 from .classification import Mistake, classification_report
 from .figures import confusion_figure
 
@@ -24,7 +24,9 @@ class Results:
     mistakes: list[Mistake] = field(default_factory=list)
 
     @classmethod
-    def of(cls, progress: Progress, classes: Sequence[str], targets: dict[str, np.ndarray]) -> Self:
+    def of(
+        cls, progress: TrainState, classes: Sequence[str], targets: dict[str, np.ndarray]
+    ) -> Self:
         counts = {name: np.bincount(part, minlength=len(classes)) for name, part in targets.items()}
         facts = {"best_epoch": progress.best_epoch, "steps": progress.total_steps}
         return cls([progress.history], counts, facts)
@@ -64,7 +66,7 @@ def publish(results: Results, run: Run) -> None:
         return
     config, scores = run.config, results.scores
     results.save(run)
-    with Board(run, results.facts.get("steps", 0)) as board:
+    with TensorBoardLogger(run, results.facts.get("steps", 0)) as board:
         board.hyperparameters(config["options"], scores)
         for split, predictions in results.predictions.items():
             board.figure(f"confusion/{split}", confusion_figure(predictions))
@@ -80,5 +82,5 @@ def publish(results: Results, run: Run) -> None:
     )
     run.write(REPORT, page)
     for split, values in scores.items():
-        run.runtime.say(f"{split}: {describe_scores(values)}")
-    run.runtime.say(f"report: {run.folder / REPORT}")
+        run.runtime.log(f"{split}: {describe_scores(values)}")
+    run.runtime.log(f"report: {run.folder / REPORT}")

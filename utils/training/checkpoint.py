@@ -11,14 +11,14 @@ from ..interrupts import interrupts
 from ..run import Run
 from .optim import Updater
 from .stage import Stage
-from .state import Progress, Record
+from .state import Record, TrainState
 
 # Epochs on cached features can be shorter than a save, which may take this share of the time.
 SAVING_SHARE = 0.05
 
 
 class Checkpoint:
-    def __init__(self, run: Run, model: nn.Module, progress: Progress) -> None:
+    def __init__(self, run: Run, model: nn.Module, progress: TrainState) -> None:
         """Restores the model and the progress, if the run has a checkpoint."""
         self.run, self.model, self.progress = run, model, progress
         self.best: dict[str, Tensor] = {}
@@ -27,7 +27,7 @@ class Checkpoint:
         self.best_is_saved, self.next_save = False, 0.0
         if state := run.load_checkpoint():
             model.load_state_dict(state["model"])
-            self.progress = Progress(**state["progress"])
+            self.progress = TrainState(**state["progress"])
             self.best, self.updater_state = state["best"], state["updater"]
 
     def attach(self, updater: Updater) -> None:

@@ -51,8 +51,8 @@ class RangeOptions(Options):
         is_inside = 0 < smooth(losses).argmin() < len(losses) - 1
         fell = smooth(losses).min() < 0.9 * smooth(losses)[0]
         if not (is_inside and fell):
-            run.runtime.say("note: the loss has no clear low point, so try a wider --lr-range")
-        run.runtime.say(f"plot: {run.folder / 'find-lr.png'}\nsuggested: --lr {rate:.2g}")
+            run.runtime.log("note: the loss has no clear low point, so try a wider --lr-range")
+        run.runtime.log(f"plot: {run.folder / 'find-lr.png'}\nsuggested: --lr {rate:.2g}")
 
 
 def smooth(losses: Sequence[float]) -> np.ndarray:

@@ -30,7 +30,7 @@ def merit(record: Record, best_by: str | None) -> tuple[float, float]:
 
 
 @dataclass
-class Progress:
+class TrainState:
     seed: int
     row_losses: Tensor  # a running mean for every row, 0 until it is drawn
     stage: int = 0
@@ -103,11 +103,11 @@ class Progress:
         self.stage, self.epoch, self.rows = self.stage + 1, 0, None
 
     @classmethod
-    def at_start(cls, seed: int, rows: int) -> "Progress":
+    def at_start(cls, seed: int, rows: int) -> "TrainState":
         return cls(seed, torch.zeros(rows))
 
 
-def describe_epoch(record: Record, progress: Progress, stage: Stage) -> str:
+def describe_epoch(record: Record, progress: TrainState, stage: Stage) -> str:
     """The epoch's line in the terminal. A star marks the best so far."""
     scores = {k.replace("_", " "): v for k, v in record.items() if k.startswith(("train_", "val_"))}
     star = " *" if stage.best_by and progress.best_epoch == record["epoch"] else ""

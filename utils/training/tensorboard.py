@@ -10,7 +10,7 @@ from torch import Tensor
 from ..run import Run
 
 
-class Board:
+class TensorBoardLogger:
     """Does nothing on ranks other than the main one."""
 
     def __init__(self, run: Run, step: int) -> None:

@@ -11,7 +11,7 @@ from podium.data.audit.shortcuts import find_shortcuts
 from podium.data.dataset import ImageSet
 from podium.data.decode import Header
 from podium.data.duplicates import Pair
-from podium.data.pixels import Pixels, Survey
+from podium.data.pixels import ImageHeaders, Pixels
 from podium.data.splits import Split
 
 COUNT = 300
@@ -105,7 +105,7 @@ def test_inspection_writes_findings_a_page_and_a_table_of_duplicates(tmp_path, s
     array = noise()
     array[..., 2] = 9
     images = image_set(array, ids, ("-1", "@猫", "$x^$"))
-    survey = Survey(dict.fromkeys(range(1, COUNT + 1), HEADER))
+    survey = ImageHeaders(dict.fromkeys(range(1, COUNT + 1), HEADER))
     pairs = [Pair(0, 1, True, 0.0), Pair(2, 299, False, 0.2)]
     findings = write_inspection(tmp_path, images, survey, ["<bad> is empty"], pairs, split, None)
     assert findings[:3] == [

@@ -6,7 +6,7 @@ from podium.data.detection.dataset import DetectionSet, DetectorOptions
 from podium.data.formats.voc import Objects
 from podium.models.detection import crops, regions
 from podium.models.detection.postprocess import select_detections, suppress_twice
-from podium.utils.box_ops import decode, iou, sample_boxes
+from podium.utils.box_ops import decode, iou, roi_align
 from podium.utils.cli import Flags
 from podium.utils.training.losses import DELTA_SCALE
 
@@ -21,7 +21,7 @@ def test_boxes_follow_their_objects_into_every_view(data):
     torch.manual_seed(0)
     images, targets, (boxes,) = loader.batch(stage.rows, False)
     sure = targets[..., 0] > 0.5
-    inside = sample_boxes(images, decode(boxes, targets[..., -5:-1] / DELTA_SCALE), (6, 6))
+    inside = roi_align(images, decode(boxes, targets[..., -5:-1] / DELTA_SCALE), (6, 6))
     spread = inside.std((3, 4)).amax(1)[sure]  # A box is one flat colour, and the rest is noise.
     assert sure.sum() > 300 and spread.quantile(0.95) < 0.06
     assert not set(stage.rows % len(data.images)) & {*data.split.val, *data.split.test}

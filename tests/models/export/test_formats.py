@@ -8,7 +8,7 @@ from podium.models.build import ModelOptions, build_model
 from podium.models.export import formats as export
 from podium.models.export.formats import export_model, load_exported
 from podium.models.export.quantize import LEVELS, round_convolutions
-from podium.models.fuse import folded
+from podium.models.fuse import fuse_conv_bn
 from podium.models.network import Network
 from podium.utils.errors import UserError
 
@@ -79,5 +79,5 @@ def test_rounding_keeps_to_the_grid_and_to_each_channels_mean():
 def test_folding_removes_the_norms_and_leaves_the_model_alone():
     model = build_model(ModelOptions("tiny_cnn"), 3)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in folded(model).modules())
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in fuse_conv_bn(model).modules())
     torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
