@@ -18,6 +18,12 @@ class DataOptions(Options):
     group_column: str | None = option(
         None, "a column, such as the patient, whose groups stay on one side of a split"
     )
+    class_level: int | None = option(
+        None, "which level of folders holds the classes, counted from 1", 1, neutral=1
+    )
+    label_pattern: str | None = option(
+        None, "take each label from its file's name: the first group of this regular expression"
+    )
     encoding: str | None = option(None, "a table's encoding, if not UTF-8, UTF-16 or cp1252")
     bands: tuple[int, ...] | None = option(
         None, "the bands to use, in order and counted from 0, such as 3,2,1,7", low=0
