@@ -1,10 +1,12 @@
 """The options that say how to read a data set, and what every reader returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
 from ...utils.options import Options, option
+
+_ROW_FIELDS = ("ids", "paths", "labels", "groups", "roles")
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,15 @@ class Source:
     labels: list[str] | None = None
     groups: list[str] | None = None
     roles: list[str] | None = None  # train, val or test, from a table's column of splits
+    notes: list[str] = field(default_factory=list)  # what the reader chose, to tell the user
+
+    def select(self, kept: list[bool]) -> "Source":
+        """The rows marked in `kept`."""
+        columns = {name: getattr(self, name) for name in _ROW_FIELDS}
+        return replace(self, **{k: v and list(compress(v, kept)) for k, v in columns.items()})
 
     def by_role(self) -> dict[str, "Source"]:
-        def part(role: str) -> Source:
-            kept = [each == role for each in self.roles or ()]
-            columns = (column and list(compress(column, kept)) for column in vars(self).values())
-            return Source(*columns)
-
-        return {role: part(role) for role in set(self.roles)} if self.roles else {"train": self}
+        """Every part carries all the notes."""
+        if not self.roles:
+            return {"train": self}
+        return {role: self.select([r == role for r in self.roles]) for role in set(self.roles)}

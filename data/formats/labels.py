@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ...utils.errors import require, some_of
+from ...utils.spreadsheet import unescape
 from .names import composed, loosely
 from .tables import LABEL_TITLE, Table, words
 
@@ -27,7 +28,7 @@ def read_labels(
         return one_hot
     else:
         column = find_label_column(table, columns, guess)
-    labels = [composed(cell) for cell in table.cells(column)]
+    labels = [composed(unescape(cell)) for cell in table.cells(column)]
     empty = [
         f"row {row.number} ({row.cells[table.id_column]})"
         for row, label in zip(table.rows, labels, strict=True)

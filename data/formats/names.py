@@ -5,6 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from ...utils.spreadsheet import unescape
+
 # With formats that we cannot read, so that such files are refused by name and never skipped.
 _IMAGE_SUFFIX = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|avif|gif|bmp|tiff?|p[bgpnf]m|jp2|j2k"
@@ -49,6 +51,8 @@ class NameIndex:
         path = _tidy(name)
         if path in self._paths:
             return self._paths[path]
+        if unescape(name) != name:  # As predictions.csv spells it.
+            return self.find(unescape(name))
         for stored, asked in ((str, str), (_stem, str), (loosely, loosely), (_loose_stem, loosely)):
             if found := self._by_ending(stored).get(asked(path)):
                 return found

@@ -1,15 +1,15 @@
 """Predictions as a CSV file: in our own form, or in the form of a sample submission."""
 
-import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from ...utils.errors import UserError, require, some_of
-from ...utils.files import atomic_write
+from ...utils.spreadsheet import write_csv
 from .labels import find_label_column
 from .names import NameIndex, composed, loosely
 from .tables import LABEL_TITLE, Table, read_table, words
@@ -32,7 +32,7 @@ def write_predictions(
         [name, _label(row, classes), *map(_number, row if with_probabilities else ())]
         for name, row in zip(ids, probabilities, strict=True)
     )
-    _write_csv(path, header, rows, ",")
+    write_csv(path, chain([header], rows))
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Sample:
 
         pairs = zip(self.table.rows, self.positions, strict=True)
         rows = (filled(row.cells, probabilities[position]) for row, position in pairs)
-        _write_csv(path, self.table.header, rows, self.table.delimiter)
+        header = [self.table.header] if self.table.header else []
+        write_csv(path, chain(header, rows), self.table.delimiter, exact=True)
 
 
 def read_sample(
@@ -209,16 +210,3 @@ def _label(row: np.ndarray, classes: Sequence[str]) -> str:
 
 def _number(probability: float) -> str:
     return "" if np.isnan(probability) else f"{probability:.7g}"
-
-
-def _write_csv(
-    path: Path, header: list[str] | None, rows: Iterable[list[str]], delimiter: str
-) -> None:
-    with (
-        atomic_write(path) as temporary,
-        # A file's name need not be valid UTF-8, and its id must still be exact.
-        temporary.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
-    ):
-        writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-        writer.writerows([header] if header else [])
-        writer.writerows(rows)

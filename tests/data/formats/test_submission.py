@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from podium.data.formats.base import DataOptions
+from podium.data.formats.label_tables import from_id_table
 from podium.data.formats.submission import read_sample, write_predictions
 from podium.utils.errors import UserError
 
@@ -19,13 +21,30 @@ def submit(tmp_path):
     return submit
 
 
-def test_predictions_keep_ids_and_labels_exact(tmp_path):
+def test_predictions_keep_ids_and_labels_as_text(tmp_path):
     path, ids, classes = tmp_path / "out.csv", ["007", "a,é"], ("=1+1", "02")
     chances = np.array([[0.75, 0.25], [np.nan, np.nan]])
     write_predictions(path, ids, classes, chances, False)
-    assert path.read_bytes().decode() == 'image,label\n007,=1+1\n"a,é",\n'
+    assert path.read_bytes().decode() == "image,label\n007,'=1+1\n" + '"a,é",\n'
     write_predictions(path, ids, classes, chances, True)
-    assert path.read_bytes().decode() == 'image,label,=1+1,02\n007,=1+1,0.75,0.25\n"a,é",,,\n'
+    assert (
+        path.read_bytes().decode() == "image,label,'=1+1,02\n007,'=1+1,0.75,0.25\n" + '"a,é",,,\n'
+    )
+
+
+def test_predictions_with_formulas_read_back(tmp_path):
+    ids = ["=1+1.jpg", "-a.jpg"]
+    for name in ids:
+        (tmp_path / name).touch()
+    write_predictions(tmp_path / "out.csv", ids, ("@cat", "-1"), CHANCES, False)
+    assert (tmp_path / "out.csv").read_text() == "image,label\n'=1+1.jpg,'@cat\n'-a.jpg,-1\n"
+    source = from_id_table(tmp_path / "out.csv", DataOptions())
+    assert ([path.name for path in source.paths], source.labels) == (ids, ["@cat", "-1"])
+
+
+def test_a_submission_keeps_formulas_exact(submit):
+    written = submit("id,y\n=1+1,0\n-a,0\n", ("@cat", "dog"), ["=1+1.jpg", "-a.jpg"])
+    assert written == "id,y\n=1+1,@cat\n-a,dog\n"
 
 
 @pytest.mark.parametrize(
