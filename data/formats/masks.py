@@ -1,6 +1,7 @@
 """Tells segmentation masks from the photos that they come with."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ _PHOTO = r"(?:jpeg)?images?|imgs?|photos?|inputs?|originals?|data"
 _MASK_WORD = re.compile(rf"(?<![a-z])(?:{_MASK})(?![a-z])")
 _MASK_NUMBER = re.compile(rf"([^/][-_. ](?:{_MASK}))[-_ ]?\d+$")  # as in a_mask_2
 _EITHER_WORD = re.compile(rf"(?<![a-z])(?:{_MASK}|{_PHOTO})(?![a-z])")
+_IMAGES_FOLDER = re.compile(r"(.*/|)(?:images?|imgs?)/")
+_MASKS_FOLDER = re.compile(r"(.*/|)(?:masks?|trimaps?|segmentations?)/")
 MAX_MASK_COLOURS = 32
 
 
@@ -23,8 +26,8 @@ def find_masks(root: Path, files: Sequence[str]) -> set[str]:
     """The masks among `files`, which are paths under `root`.
 
     A word such as "mask" in the path is not enough, since with_mask/ is a class of photos. The path
-    must also be a photo's but for such words, as masks/1.png is images/1.jpg. Failing that, the
-    file must have a photo's name and only a few flat colours.
+    must also be a photo's but for such words, as 1_mask.png is 1.jpg, or lie in masks/ beside
+    images/. Failing that, the file must have a photo's name and only a few flat colours.
     """
     stems = {file: composed(file).casefold().rsplit(".", 1)[0] for file in files}
     marked = {file: stem for file, stem in stems.items() if _MASK_WORD.search(stem)}
@@ -38,20 +41,26 @@ def find_masks(root: Path, files: Sequence[str]) -> set[str]:
         fewest[key] = min(counts[file], fewest.get(key, counts[file]))
     paired = {file for file in marked if counts[file] > fewest[keys[file]]}
     photos, everywhere = {keys[file] for file in paired}, min(counts.values())
-    # A few files speak for those of their folder that have the same words and extension.
-    kinds: dict[tuple[str, ...], list[str]] = {}
+    # Files of one folder that have the same words and extension are all masks, or none is.
+    kinds = defaultdict(list)
     for file, stem in marked.items():
-        if keys[file] not in photos and counts[file] > everywhere:
-            kind = (file.rpartition("/")[0], Path(file).suffix, *_MASK_WORD.findall(stem))
-            kinds.setdefault(kind, []).append(file)
+        if counts[file] > everywhere and (file in paired or keys[file] not in photos):
+            kinds[file.rpartition("/")[0], Path(file).suffix, *_MASK_WORD.findall(stem)].append(
+                file
+            )
     names = {key[-1:] for file, key in keys.items() if counts[file] == everywhere}
-    flat = (
-        kind
-        for kind in kinds.values()
-        if any(keys[file][-1:] in names for file in kind)
-        and all(_is_flat(root / file) for file in kind[:3])
-    )
-    return paired.union(*flat)
+    beside_images = {match[1] for stem in stems.values() if (match := _IMAGES_FOLDER.match(stem))}
+
+    def are_masks(kind: list[str]) -> bool:
+        folder = _MASKS_FOLDER.match(stems[kind[0]])
+        if 2 * len(paired.intersection(kind)) > len(kind) or (
+            folder and folder[1] in beside_images
+        ):
+            return True
+        has_namesake = any(keys[file][-1:] in names for file in kind)
+        return has_namesake and all(_is_flat(root / file) for file in kind[:3])
+
+    return paired.union(*filter(are_masks, kinds.values()))
 
 
 def _subject(stem: str) -> tuple[str, ...]:

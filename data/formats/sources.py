@@ -1,15 +1,18 @@
 """What a --data path holds: ids, files and labels, from folders or from a table."""
 
 import os
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
 from ...utils.errors import UserError, require, some_of
 from ..decode import starts_like_image
 from .base import DataOptions, Source
-from .folders import Folder, find_split_folders, list_images, split_role
+from .folders import list_images
 from .label_tables import from_id_table, from_label_table
+from .left_out import note_unused, photos_only
 from .names import has_image_suffix, natural_key
+from .split_folders import from_folder, from_held_out_folder, from_new_folder
 
 MAX_CLASSES = 50_000
 
@@ -20,23 +23,27 @@ def find_splits(options: DataOptions) -> dict[str, Source]:
         raise UserError("pass --data: a folder of classes, a folder of splits, or a label table")
     named = {"val": options.val_data, "test": options.test_data}
     given = {name: path for name, path in named.items() if path}
+    require(
+        options.label_pattern is None or any(map(_is_folder, (options.data, *given.values()))),
+        f"--label-pattern reads a folder's file names, but {options.data} is a file",
+    )
+    photos = None
     if _is_folder(options.data):
-        require(not options.group_column, "--group-column needs a label table as --data")
-        folders = find_split_folders(list_images(options.data), given)
-        splits = {name: _from_folder(folder, folder.labels()) for name, folder in folders.items()}
+        photos, notes = photos_only(list_images(options.data), options)
+        require(photos.files or not notes, "; ".join(notes))
+        splits = from_folder(photos, given, options)
     else:
         splits = _from_label_table(options.data, options).by_role()
     for name, path in given.items():
         if _is_folder(path):
-            require(
-                not options.group_column, f"--group-column needs a label table as --{name}-data"
-            )
-            folder = list_images(path).unwrapped()
-            splits[name] = _from_folder(folder, folder.labels())
+            splits[name] = from_held_out_folder(list_images(path), splits["train"], options)
         else:
             splits[name] = _from_label_table(path, options)
     if given:
         _check_apart(splits)
+    if photos:
+        notes += note_unused(photos, splits.values())
+        splits["train"] = replace(splits["train"], notes=notes)
     return {name: splits[name] for name in ("train", "val", "test") if name in splits}
 
 
@@ -64,15 +71,8 @@ def class_names(splits: dict[str, Source]) -> tuple[str, ...]:
 
 def find_images(path: Path, options: DataOptions) -> Source:
     """Images to predict on: a folder, a table or list of ids, or one image. Labels are optional."""
-    labels = None
     if _is_folder(path):
-        folder = list_images(path).unwrapped()
-        require(folder.files, f"{path} holds no images")
-        names = folder.children()
-        roles = {split_role(name) for name in names} - {None}
-        if len(names) > 1 and len(roles) < 2 and not folder.loose:
-            labels = folder.labels()
-        return _from_folder(folder, labels)
+        return from_new_folder(list_images(path), options)
     if _is_image(path):
         return Source([path.name], [path.absolute()])
     return from_id_table(path, options)
@@ -90,11 +90,6 @@ def _is_folder(path: Path) -> bool:
 
 def _is_image(path: Path) -> bool:
     return has_image_suffix(path.name) or (path.is_file() and starts_like_image(path))
-
-
-def _from_folder(folder: Folder, labels: list[str] | None) -> Source:
-    ids = [folder.prefix + file for file in folder.files]
-    return Source(ids, [folder.root / name for name in ids], labels)
 
 
 def _check_apart(splits: dict[str, Source]) -> None:

@@ -13,6 +13,8 @@ from podium.data.formats.masks import find_masks
         ("images/Tabby_1.jpg", "annotations/trimaps/Tabby_1.png"),
         ("nevus/ISIC_1.jpg", "nevus/ISIC_1_segmentation.png nevus/ISIC_1_superpixels.png"),
         ("Train_Input/ISIC_1.jpg", "Train_GroundTruth/ISIC_1_segmentation.png"),
+        ("a/images/1.jpg", "a/masks/1_lesion.png"),
+        ("a/1.jpg a/2.jpg", "a/1_mask.png a/2_mask.png a/3_mask.png"),
         ("train/1.jpg", "train_masks/1_mask.gif"),
         ("JPEGImages/1.jpg", "SegmentationClass/1.png"),
         ("a/img_1.png", "a/mask_1.png"),

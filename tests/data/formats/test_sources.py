@@ -37,8 +37,8 @@ def ids(data=".", **options):
     return {name: " ".join(source.ids) for name, source in splits(data, **options).items()}
 
 
-def images(path):
-    return find_images(Path(path), DataOptions())
+def images(path, **options):
+    return find_images(Path(path), DataOptions(**options))
 
 
 def test_class_folders_in_natural_order_without_clutter(make, tmp_path):
@@ -172,3 +172,215 @@ def test_find_images_in_folders_and_alone(make, tmp_path):
 def test_find_images_keeps_every_row_of_a_table(make, table, labels):
     make("a.jpg b.jpg", table)
     assert (images("labels.csv").ids, images("labels.csv").labels) == (["b", "a", "b"], labels)
+
+
+def labels(data=".", **options):
+    return {name: " ".join(source.labels) for name, source in splits(data, **options).items()}
+
+
+def notes(data=".", **options):
+    return "\n".join(note for source in splits(data, **options).values() for note in source.notes)
+
+
+@pytest.mark.parametrize(
+    ("files", "first", "second"),
+    [
+        ("color/rot/1.jpg color/ok/1.jpg grey/rot/1.jpg grey/ok/1.jpg", "color, grey", "ok, rot"),
+        ("a/alley/1.jpg a/attic/1.jpg b/barn/1.jpg", "a, b", "alley, attic, barn"),
+        ("ill/p1/1.png ill/p2/1.png well/p3/1.png", "ill, well", "p1, p2, p3"),
+        ("a/1.jpg b/1.jpg copy/a/1.jpg copy/b/1.jpg", "a, b, copy", "a, b"),
+        ("train/f/fig/1.jpg train/v/leek/1.jpg test/f/fig/2.jpg", "f, v", "fig, leek"),
+        ("x/train/a/1.jpg x/test/a/2.jpg y/train/b/1.jpg y/test/b/2.jpg", "x, y", "a, b"),
+    ],
+)
+def test_two_levels_stop_and_show_what_each_gives(make, files, first, second):
+    make(files)
+    shown = rf"level 1 gives \d classes: {first}\n.*--class-level 2 gives \d classes: {second}\n"
+    with pytest.raises(UserError, match=shown):
+        splits()
+    for level, classes in enumerate((first, second), 1):
+        assert ", ".join(class_names(splits(class_level=level))) == classes
+    with pytest.raises(UserError, match="--class-level 3 is too deep"):
+        splits(class_level=3)
+
+
+@pytest.mark.parametrize("files", ["a/images/1.jpg b/images/1.jpg", "a/a/1.jpg b/b/1.jpg"])
+def test_a_level_that_adds_nothing_is_no_second_reading(make, files):
+    make(files)
+    assert labels() == {"train": "a b"}
+
+
+def test_the_level_holds_for_every_split_and_for_predict(make):
+    make("d/a/alley/1.jpg d/b/barn/2.jpg v/b/barn/3.jpg t/alley/4.jpg")
+    found = labels("d", class_level=2, val_data="v", test_data="t")
+    assert found == {"train": "alley barn", "val": "barn", "test": "alley"}
+    assert images("d", class_level=2).labels == ["alley", "barn"]
+    assert images("v", class_level=2).labels == ["barn"]
+    make("d/a/stray.jpg")
+    with pytest.raises(UserError, match=r"no label: a/stray\.jpg"):
+        splits("d", class_level=2)
+
+
+def test_splits_inside_classes_are_never_trained_on(make):
+    make("a/train/1.jpg a/test/2.jpg a/val/3.jpg b/train/4.jpg b/test/5.jpg")
+    with pytest.raises(UserError, match="--class-level 1 gives 2 classes: a, b"):
+        splits()
+    assert ids(class_level=1) == {
+        "train": "a/train/1.jpg b/train/4.jpg",
+        "val": "a/val/3.jpg",
+        "test": "a/test/2.jpg b/test/5.jpg",
+    }
+
+
+def test_a_level_of_patients_groups_the_split(make):
+    make("p1/0/1.png p1/1/2.png p2/0/3.png")
+    train = splits(class_level=2, group_column="1")["train"]
+    assert (train.labels, train.groups) == (["0", "1", "0"], ["p1", "p1", "p2"])
+    with pytest.raises(UserError, match=r"needs a label table.*level: 1, 2"):
+        splits(class_level=2, group_column="patient")
+
+
+@pytest.mark.parametrize(
+    ("folders", "roles"),
+    [
+        ("validation evaluation", {"val": "validation", "test": "evaluation"}),
+        ("dev holdout", {"val": "dev", "test": "holdout"}),
+        ("eval test", {"val": "eval", "test": "test"}),
+        ("held_out", {"test": "held_out"}),
+    ],
+)
+def test_other_usual_names_of_splits(make, folders, roles):
+    make("train/a/1.jpg train/b/1.jpg " + " ".join(f"{name}/a/1.jpg" for name in folders.split()))
+    assert ids() == {"train": "train/a/1.jpg train/b/1.jpg"} | {
+        role: f"{name}/a/1.jpg" for role, name in roles.items()
+    }
+
+
+def test_every_folder_that_is_left_out_is_named(make):
+    make("d/train/a/1.jpg d/train/b/2.jpg d/val/a/3.jpg other/b/4.jpg")
+    assert notes("d") == notes("d", test_data="d/val") == ""
+    assert notes("d", val_data="other").endswith("left out: val/ (1)")
+    make("d/test/5.jpg d/test/6.jpg d/extra/a/7.jpg d/cover.png")
+    assert notes("d").endswith("left out: extra/ (1), test/ (2), cover.png")
+
+
+def test_only_our_own_pictures_are_hidden(make):
+    make("a/1.jpg b/2.jpg b/detections.csv b/find-lr.json")
+    make("out/detections.csv out/pictures/1.detected.jpg lr/find-lr.png")
+    assert ids() == {"train": "a/1.jpg b/2.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("photos", "rest", "said"),
+    [
+        ("a/1.png b/2.png", "a/1_mask.png b/2_segmentation.png", "2 mask(s)"),
+        ("a/images/1.png b/images/1.png", "a/masks/1.png b/masks/1.png", "2 mask(s)"),
+        ("images/a/1.jpg images/b/1.jpg", "masks/a/1.png", "masks/a/1.png"),
+        ("a/1.jpg b/2.jpg", "Unlabeled/3.jpg", "Unlabeled/ (1)"),
+        ("train/a/1.jpg train/b/2.jpg", "unlabelled_images/3.jpg", "unlabelled_images/ (1)"),
+    ],
+)
+def test_masks_and_unlabelled_images_are_left_out_aloud(make, photos, rest, said):
+    make(f"{photos} {rest}")
+    for level in (None, 1):
+        assert ids(class_level=level) == {"train": photos}
+        assert labels(class_level=level) == {"train": "a b"}
+        assert said in notes(class_level=level)
+
+
+@pytest.mark.parametrize("name", ["unknown", "batch_1"])
+def test_a_doubtful_class_stops_until_the_level_is_given(make, name):
+    make(f"a/1.jpg {name}/2.jpg")
+    with pytest.raises(UserError, match=f"{name}.*pass --class-level 1"):
+        splits()
+    assert labels(class_level=1) == {"train": f"a {name}"}
+
+
+@pytest.mark.parametrize(
+    ("files", "annotation", "kind"),
+    [
+        ("train/images/1.jpg valid/images/2.jpg", "train/labels/1.txt", "YOLO"),
+        ("images/train/1.jpg images/val/2.jpg", "labels/train/1.txt", "YOLO"),
+        ("day/images/1.jpg night/images/2.jpg", "day/labels/1.txt", "YOLO"),
+        ("1.jpg 2.jpg", "1.xml", "VOC"),
+        ("VOC/JPEGImages/1.jpg VOC/SegmentationClass/1.png", "VOC/Annotations/1.xml", "VOC"),
+        ("train2017/1.jpg val2017/2.jpg", "annotations/instances.json", "COCO"),
+    ],
+)
+def test_boxes_are_sent_to_train_detector(make, files, annotation, kind):
+    make(f"{files} {annotation}")
+    text = {"YOLO": "0 0.5 0.5 0.2 1", "VOC": "<bndbox>", "COCO": '[{"bbox": [1, 2, 3, 4]}]'}
+    Path(annotation).write_text(text[kind])
+    with pytest.raises(UserError, match=f"{kind} boxes.*train-detector"):
+        splits()
+    assert len(images(".").ids) == 2
+
+
+def test_captions_are_not_boxes(make):
+    make("a/1.jpg b/2.jpg")
+    Path("a/1.txt").write_text("2 cats on a mat")
+    assert labels() == {"train": "a b"}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("data/train-0.parquet", "Parquet"),
+        ("a/1.jpg b/2.jpg holdout/3.jpg", "looks like a split"),
+        ("unlabeled/1.jpg", "named as unlabelled"),
+        (
+            "train/1.jpg train/metadata.jsonl test/2.jpg test/metadata.jsonl",
+            r"--data \S*train/metadata\.jsonl --test-data \S*test/metadata\.jsonl",
+        ),
+        ("train/x/1.jpg train/y/2.jpg train/metadata.csv", r"--data \S*train/metadata\.csv"),
+        ("train/1.jpg train/_classes.csv valid/2.jpg", r"--data \S*train/_classes\.csv"),
+        ("train/a/1.jpg train/b/2.jpg val/images/3.jpg val/val_labels.txt", r"val_labels\.txt"),
+        ("cat.1.jpg cat.2.jpg dog.1.jpg dog.2.jpg", "--label-pattern '.*', which gives cat, dog"),
+    ],
+)
+def test_a_refusal_says_what_the_folder_holds(make, files, message):
+    make(files)
+    with pytest.raises(UserError, match=message):
+        splits()
+
+
+def test_labels_in_file_names(make):
+    make("d/train/cat.1.jpg d/train/cat.2.jpg d/train/dog.1.jpg d/val/dog.2.jpg d/test1/1.jpg")
+    make("t/cat.3.jpg")
+    pattern = r"^(\w+)\."
+    assert labels("d", label_pattern=pattern) == {"train": "cat cat dog", "val": "dog"}
+    assert "test1/ (1)" in notes("d", label_pattern=pattern)
+    assert labels("d", label_pattern=pattern, test_data="t")["test"] == "cat"
+    assert images("d/train", label_pattern=pattern).labels == ["cat", "cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label_pattern": "(cat"}, "no regular expression"),
+        ({"label_pattern": "cat"}, "has no group"),
+        ({"label_pattern": "(cat)"}, r"no label in 1 of the 3 .*: dog\.1\.jpg"),
+        ({"label_pattern": "(.*)"}, "a class of its own"),
+        ({"label_pattern": "(...)", "class_level": 2}, "not both"),
+        ({"label_pattern": "(...)", "data": "labels.csv"}, "is a file"),
+    ],
+)
+def test_a_bad_pattern_is_explained(make, options, message):
+    make("cat.1.jpg cat.2.jpg dog.1.jpg labels.csv")
+    with pytest.raises(UserError, match=message):
+        splits(**options)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "a/1.jpg b/2.jpg unlabeled/3.jpg",
+        "unlabeled/1.jpg",
+        "train/a/1.jpg test/2.jpg",
+        "a/train/1.jpg a/test/2.jpg b/train/3.jpg",
+        "1.png 1_mask.png",
+    ],
+)
+def test_predict_takes_every_image_of_a_folder_without_plain_labels(make, files):
+    make(files)
+    assert (sorted(images(".").ids), images(".").labels) == (sorted(files.split()), None)
