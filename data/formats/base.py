@@ -20,6 +20,12 @@ class DataOptions(Options):
     group_column: str | None = option(
         None, "a column, such as the patient, whose groups stay on one side of a split"
     )
+    group_patients: bool = option(
+        True, "without --group-column, group by a patient, subject or lesion id", neutral=False
+    )
+    split_column: str | None = option(
+        None, "the column that says train, val or test, or none (default: found)", neutral="plain"
+    )
     class_level: int | None = option(
         None, "which level of folders holds the classes, counted from 1", 1, neutral=1
     )

@@ -1,51 +1,140 @@
 """A table as a data set: each row's file, label, group and split."""
 
+import re
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ...utils.errors import UserError, some_of
+from ...utils.errors import UserError, require, some_of
 from .base import DataOptions, Source
-from .folders import list_images, split_role
+from .folders import Folder, list_images
 from .labels import read_labels
+from .masks import find_masks
 from .names import NameIndex
+from .table_splits import folder_roles, group_column, read_groups, read_roles, split_columns
 from .tables import Table, read_table, words
 
+_CORNER = re.compile(
+    r"(b?box |bounding box )?([xy] ?(min|max|[012]|cent(er|re))|(min|max|cent(er|re)) ?[xy]|c?[xy]"
+    r"|left|top)"
+)
+_BOXES = re.compile(r"b?box(es)?|bounding ?box(es)?|prediction string|region shape attributes")
+_ANNOTATIONS = re.compile(r"annotations?|masks|trimaps|segmentations", re.IGNORECASE)
 
-def from_label_table(path: Path, options: DataOptions) -> Source:
-    group_column = options.group_column
-    table, paths = read_ids(path, options)
-    group = table.column(group_column, "--group-column") if group_column else None
-    ids, labels = table.cells(table.id_column), read_labels(table, options.label_column, group)
-    first_row: dict[Path, int] = {}
-    for at, row in enumerate(table.rows):
-        first = first_row.setdefault(paths[at], at)
-        if labels[first] != labels[at]:
-            raise UserError(
-                f"{path} gives {ids[at]} two labels: {labels[first]!r} in row "
-                f"{table.rows[first].number} and {labels[at]!r} in row {row.number}"
+
+def from_label_table(path: Path, options: DataOptions, role: str | None = None) -> Source:
+    """With a `role`, the table was given as that split, and gives only that split's rows."""
+    table, paths, folder = _read_ids(path, options)
+    if options.class_level != 0:  # 0 keeps every file, as in a folder.
+        _refuse_masks(table, paths, folder, look_above=not options.image_dir)
+    if not options.label_column:
+        _refuse_boxes(table)
+    taken = [table.column(options.label_column, "--label-column")] if options.label_column else []
+    splits = split_columns(table, options.split_column, taken)
+    group = group_column(table, options, taken + splits)
+    labels = read_labels(table, options.label_column, splits if group is None else [*splits, group])
+    source = Source(table.cells(table.id_column), paths, labels)
+    if group is not None:
+        source = replace(source, groups=read_groups(table, group, bool(options.group_column)))
+        if not options.group_column:
+            source.notes.append(
+                f"images with the same {table.describe([group])} stay on one side of the split "
+                "(--no-group-patients turns this off)"
             )
-        if group is not None and not row.cells[group]:
-            raise UserError(f"{path} row {row.number} has an empty {group_column}")
-    kept = first_row.values()
-    groups = None if group is None else [table.rows[at].cells[group] for at in kept]
-    roles = (found := _roles(table)) and [found[at] for at in kept]
-    return Source(
-        [ids[at] for at in kept], list(first_row), [labels[at] for at in kept], groups, roles
+    origin = f"column {table.describe(splits)}"
+    if splits:
+        source = replace(source, roles=read_roles(table, splits, bool(options.split_column)))
+    elif not (options.split_column or role):
+        source, origin = replace(source, roles=folder_roles(paths)), "its images' folders"
+    source = _without_repeats(table, source)
+    return _own_split(path, source, origin, options, role) if source.roles else source
+
+
+def _without_repeats(table: Table, source: Source) -> Source:
+    """The first row of each file. Its other rows must agree with it."""
+    first_row: dict[Path, int] = {}
+    firsts = [first_row.setdefault(path, at) for at, path in enumerate(source.paths)]
+    for kind, values in (("labels", source.labels), ("splits", source.roles)):
+        for at, first in enumerate(firsts):
+            if values and values[first] != values[at]:
+                raise UserError(
+                    f"{table.path} gives {source.ids[at]} two {kind}: {values[first]!r} in row "
+                    f"{table.rows[first].number} and {values[at]!r} in row {table.rows[at].number}"
+                )
+    return source.select([first == at for at, first in enumerate(firsts)])
+
+
+def _own_split(
+    path: Path, source: Source, origin: str, options: DataOptions, role: str | None
+) -> Source:
+    """The rows of a table that has its own split, less those that an option replaces."""
+    roles = source.roles or []
+    found = set(roles)
+    if role and (len(found) == 1 or options.split_column == "plain"):
+        return replace(source, roles=None)
+    require(
+        (role or "train") in found,
+        f"{path} has no {role or 'train'} rows, by {origin}. To use all its rows, pass "
+        "--split-column none",
+    )
+    given = {"train": None, "val": options.val_data, "test": options.test_data}
+    kept = {role} if role else {name for name in found if given[name] in (None, path)}
+    if len(found) > 1 and not (role and path == options.data):
+        counts = [
+            f"{roles.count(name)} {name}" + ("" if name in kept else " (left out)")
+            for name in given
+            if name in found
+        ]
+        source.notes.append(f"{path} is split by {origin}: {', '.join(counts)}")
+    return source.select([name in kept for name in roles])
+
+
+def _refuse_boxes(table: Table) -> None:
+    columns = table.other_columns
+    corners = table.titled(columns, _CORNER)
+    sized = len(table.titled(columns, r"(b?box )?(w|h|width|height)")) > 1
+    nested = '"bbox"' in "".join(cell for row in table.rows[:20] for cell in row.cells)
+    ids = table.cells(table.id_column)
+    # With one row an image, x, y and a size may as well be a tile's place in a slide.
+    plain = len(set(ids)) == len(ids) and all(len(words(table.title(at))) == 1 for at in corners)
+    has_corners = len(corners) > 3 or (len(corners) > 1 and sized and not plain)
+    require(
+        not (has_corners or nested or table.titled(columns, _BOXES) or _has_bare_corners(table)),
+        f"{table.path} holds boxes. To find objects, use train-detector, with the boxes in a "
+        "format that it reads; to label whole images, pass --label-column",
     )
 
 
-def _roles(table: Table) -> list[str] | None:
-    """Each row's split, if a column such as "split" sets some rows apart from the training ones."""
-    for column in table.other_columns:
-        if words(table.title(column)) in ("split", "set", "subset", "partition"):
-            roles = [split_role(cell) or "" for cell in table.cells(column)]
-            if "train" in roles and set(roles) <= {"train", "val", "test"}:
-                return roles
-    return None
+def _has_bare_corners(table: Table) -> bool:
+    """Whether a table with no header has x1, y1, x2, y2 side by side in every row."""
+
+    def is_box(cells: list[str]) -> bool:
+        with suppress(ValueError):
+            x1, y1, x2, y2 = map(float, cells)
+            return x1 < x2 and y1 < y2
+        return False
+
+    return not table.header and any(
+        all(is_box(row.cells[at : at + 4]) for row in table.rows) for at in table.other_columns
+    )
 
 
-def read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path]]:
-    """A table, and the file of each of its rows."""
+def _refuse_masks(table: Table, paths: Sequence[Path], folder: Folder, look_above: bool) -> None:
+    names = paths[0].parts[len(folder.root.parts) - 1 : -1]
+    if look_above and any(map(_ANNOTATIONS.fullmatch, names)):  # A mask is known by its photo.
+        folder = list_images(folder.root.parent, skip_locked=True)
+    masks = {folder.root / file for file in find_masks(folder.root, folder.files)}
+    for row, path in zip(table.rows, paths, strict=True):
+        if path in masks:
+            raise UserError(
+                f"{table.path} row {row.number}: {row.cells[table.id_column]} names {path}, which "
+                "is a mask. Pass the folder of the images to learn from as --image-dir"
+            )
+
+
+def _read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path], Folder]:
+    """A table, the file of each of its rows, and the folder that was searched."""
     folder = list_images(options.image_dir or path.parent, skip_locked=True)
     index, root = NameIndex(folder.files), folder.root
 
@@ -72,19 +161,21 @@ def read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path]]:
             missing.append(f"row {row.number} ({name})")
         paths.append(files[0] if files else root / name)  # Reading a missing file names it.
     if missing and (not options.skip_bad or len(missing) == len(paths)):
+        has_rivals = len(missing) == len(paths) and table.other_columns
         first_is_missing = table.header is None and not files_named(table.cells(table.id_column)[0])
         raise UserError(
             f"{path}: no image under {root} for {some_of(missing)}. {elsewhere}; to carry on "
             "without them, pass --skip-bad"
+            + ("; if another column names the files, pass --id-column" if has_rivals else "")
             + ("; if the first is a title, pass it as --id-column" if first_is_missing else "")
         )
-    return table, paths
+    return table, paths, folder
 
 
 def from_id_table(path: Path, options: DataOptions) -> Source:
     """Images to predict on, with their labels if the table plainly has them."""
     labels = None
-    table, paths = read_ids(path, options)
+    table, paths, _ = _read_ids(path, options)
     with nullcontext() if options.label_column else suppress(UserError):
         labels = read_labels(table, options.label_column, guess=False)
     # One label throughout is a sample submission's placeholder.

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 
@@ -17,14 +18,14 @@ _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
 
 
 def read_labels(
-    table: Table, name: str | None = None, group: int | None = None, guess: bool = True
+    table: Table, name: str | None = None, taken: Collection[int] = (), guess: bool = True
 ) -> list[str]:
     """A label for each row. Without `guess`, a column is not taken just for being the only one."""
-    columns = [at for at in table.other_columns if at != group]
+    columns = [at for at in table.other_columns if at not in taken]
     if name:
         column = table.column(name, "--label-column")
         require(column != table.id_column, f"--label-column {name} holds the image ids")
-    elif not _titled(table, columns, LABEL_TITLE) and (one_hot := _one_hot(table, columns)):
+    elif not table.titled(columns, LABEL_TITLE) and (one_hot := _one_hot(table, columns)):
         return one_hot
     else:
         column = find_label_column(table, columns, guess)
@@ -41,10 +42,10 @@ def read_labels(
 
 def find_label_column(table: Table, columns: list[int], guess: bool = True) -> int:
     """The one among `columns` that is titled like labels, or else the only one that can be."""
-    titled = _titled(table, columns, LABEL_TITLE)
+    titled = table.titled(columns, LABEL_TITLE)
     others = [at for at in columns if not _is_bookkeeping(table, at)]
     varied = [at for at in others if _repeats(table.cells(at))]
-    found = titled or _titled(table, varied, rf".*\b{LABEL_TITLE}\b.*") or varied
+    found = titled or table.titled(varied, rf".*\b{LABEL_TITLE}\b.*") or varied
     found = found or (others if guess else [])
     require(
         found,
@@ -57,10 +58,6 @@ def find_label_column(table: Table, columns: list[int], guess: bool = True) -> i
         "choose one with --label-column",
     )
     return found[0]
-
-
-def _titled(table: Table, columns: list[int], pattern: str) -> list[int]:
-    return [at for at in columns if re.fullmatch(pattern, words(table.title(at)))]
 
 
 def _is_bookkeeping(table: Table, column: int) -> bool:
@@ -80,7 +77,7 @@ def _repeats(cells: list[str]) -> bool:
 def _one_hot(table: Table, columns: list[int]) -> list[str] | None:
     """The title of each row's marked column, if the table has a 0-or-1 column a class."""
     columns = [at for at in columns if table.title(at) and not _is_bookkeeping(table, at)]
-    bits = {at: list(map(_bit, table.cells(at))) for at in columns}
+    bits = {at: list(map(bit, table.cells(at))) for at in columns}
     flags = [at for at in columns if 2 * bits[at].count(None) < len(table.rows)]
     marked = [[at for at in flags if bits[at][row] != 0] for row in range(len(table.rows))]
     wrong = [
@@ -104,7 +101,7 @@ def _one_hot(table: Table, columns: list[int]) -> list[str] | None:
 
 
 @lru_cache(maxsize=1024)
-def _bit(cell: str) -> int | None:
+def bit(cell: str) -> int | None:
     with suppress(ValueError):
         number = float(_TRUTH.get(cell.casefold(), cell.replace(",", ".")))
         return int(number) if number in (0, 1) else None

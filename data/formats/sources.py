@@ -38,7 +38,7 @@ def find_splits(options: DataOptions) -> dict[str, Source]:
         if _is_folder(path):
             splits[name] = from_held_out_folder(list_images(path), splits["train"], options)
         else:
-            splits[name] = _from_label_table(path, options)
+            splits[name] = _from_label_table(path, options, name)
     if given:
         _check_apart(splits)
     if photos:
@@ -78,9 +78,9 @@ def find_images(path: Path, options: DataOptions) -> Source:
     return from_id_table(path, options)
 
 
-def _from_label_table(path: Path, options: DataOptions) -> Source:
+def _from_label_table(path: Path, options: DataOptions, role: str | None = None) -> Source:
     require(not _is_image(path), f"{path} is one image; pass a folder of classes or a label table")
-    return from_label_table(path, options)
+    return from_label_table(path, options, role)
 
 
 def _is_folder(path: Path) -> bool:

@@ -5,35 +5,39 @@ rows begin. That is far surer than the look of the text.
 """
 
 import csv
-import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from charset_normalizer import from_bytes
 
 from ...utils.errors import UserError, require, some_of
 from .names import composed, has_image_suffix, loosely
+from .rows import SAMPLED_ROWS, IsId, Row, find_delimiter, json_rows, split_rows
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_DELIMITERS = ",;\t| "
-_SAMPLED_ROWS = 200
-_SPREADSHEETS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
-_BLANK = re.compile(r"[-=+:`]*|sep=.?")  # With drawn lines, and Excel's note of the delimiter.
+_FEWEST_PIXELS = 64
+_NOT_TEXT = {
+    (
+        b"PK\3\4",
+        b"\xd0\xcf\x11\xe0",
+    ): "a spreadsheet or a zip archive: save it as CSV, or unpack it",
+    (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"): "a Parquet or Arrow file: save its images "
+    "as files, and its labels as CSV",
+}
+# Any bytes decode as cp1252, but other scripts come out as what no Western text has: a word with
+# no plain letter, four accents in a row, or a rare sign.
+_NOT_WESTERN = re.compile(
+    r"(?<![A-Za-z\x80-\uffff])(?![€£«»…]+(?![\xa1-\uffff]))[\xa1-\uffff]{2,3}(?![A-Za-z])"
+    r"|[\xa1-\uffff]{4}|[ƒ†‡¤¦¨¬¯\xb8\u02c6\u02dc\u201a]"
+)
 LABEL_TITLE = r"(labels?|class(es)?|category|target|y|species|breed|diagnosis|prediction|predicted)"
 _IMAGE_TITLE = re.compile(r"image|img|file|photo|picture|path")
+_NAMES_TITLE = re.compile(r"(image|img|photo|picture|file|path) ?(file|path|id)? ?(name)?|fname")
+_MASK_TITLE = re.compile(r"mask|trimap|\bseg|annotation|\blabel")
 _ID_TITLE = re.compile(r"\b(id|name|fname|guid|uuid)\b")
-
-IsId = Callable[[str], object]
-
-
-class Row(NamedTuple):
-    number: int  # From 1, counting blank and title rows, as a spreadsheet shows it.
-    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Table:
 
     def title(self, column: int) -> str:
         return _cell(self.header or [], column)
+
+    def titled(self, columns: Sequence[int], pattern: str | re.Pattern[str]) -> list[int]:
+        """Those of `columns` whose title, in plain form, is `pattern`."""
+        return [at for at in columns if re.fullmatch(pattern, words(self.title(at)))]
 
     def describe(self, columns: Sequence[int]) -> str:
         return some_of([repr(self.title(at)) if self.title(at) else at + 1 for at in columns], 12)
@@ -94,22 +102,32 @@ def read_table(
     def is_image(cell: str) -> bool:  # "a.jpg" is an id even when its file is missing.
         return bool(cell and (has_image_suffix(cell) or is_id(cell)))
 
-    text = read_text(path, encoding)
-    try:
-        delimiter = _find_delimiter(text, is_id)
-        rows = list(_split(text, delimiter))
-    except csv.Error as error:
-        raise UserError(f"{path} is not a table, or has an unclosed quote ({error})") from error
+    text, header, delimiter = read_text(path, encoding), None, ","
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text):
+        header, rows = json_rows(path, text)
+    else:
+        try:
+            delimiter = find_delimiter(text, is_id)
+            rows = list(split_rows(text, delimiter))
+        except csv.Error as error:
+            raise UserError(f"{path} is not a table, or has an unclosed quote ({error})") from error
     require(rows, f"{path} is empty")
     width = max(len(row.cells) for row in rows)
     counts = [
-        len({cell for row in rows[:_SAMPLED_ROWS] if is_image(cell := _cell(row.cells, at))})
+        len({cell for row in rows[:SAMPLED_ROWS] if is_image(cell := _cell(row.cells, at))})
         for at in range(width)
     ]
+    require(
+        max(counts) or len(re.findall(r"[\d.]+", " ".join(rows[-1].cells))) < _FEWEST_PIXELS,
+        f"{path} holds pixel values, not names of images. Save each row as an image file, in a "
+        "folder for its class",
+    )
     require(max(counts), f"{path}, which begins {text.strip()[:40]!r}, {no_ids}")
     # Row numbers and class codes can name files such as 1.jpg by chance, so there may be rivals.
     readings = [
-        _read_from(path, delimiter, rows, at, is_image, id_column)
+        Table(path, delimiter, header, rows, at)
+        if header
+        else _read_from(path, delimiter, rows, at, is_image, id_column)
         for at in range(width)
         if counts[at] and (id_column or 2 * counts[at] >= max(counts))
     ]
@@ -123,10 +141,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
-    require(
-        not raw.startswith(_SPREADSHEETS),
-        f"{path} is a spreadsheet or a zip archive: save it as CSV, or unpack it",
-    )
+    for signatures, kind in _NOT_TEXT.items():
+        require(not raw.startswith(signatures), f"{path} is {kind}")
     # An empty sample turns off the scoring of prose, which misjudges lists of ids and symbols:
     # the first encoding that fits every byte wins.
     match = from_bytes(
@@ -136,35 +152,12 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         chunk_size=0,
         preemptive_behaviour=False,
     ).best()
-    require(
-        match is not None and "\0" not in str(match),
-        f"{path} is not text in {encoding or 'UTF-8, UTF-16 or cp1252'}. Name its encoding with "
-        "--encoding, such as cp1251, shift_jis or utf_16_le",
-    )
+    advice = "Name its encoding with --encoding, such as cp1251, shift_jis, gbk or utf_16_le"
+    if match is None or "\0" in str(match):
+        raise UserError(f"{path} is not text in {encoding or 'UTF-8, UTF-16 or cp1252'}. {advice}")
+    if not encoding and match.encoding == "cp1252" and (odd := _NOT_WESTERN.search(str(match))):
+        raise UserError(f"{path} is not UTF-8, and as cp1252 it has {odd[0]!r}. {advice}")
     return str(match)
-
-
-def _split(text: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank, with their cells unpadded."""
-    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for number, line in enumerate(lines, 1):
-        cells = [cell.strip().lstrip("\ufeff") for cell in line]  # Joined files keep their BOMs.
-        if not _BLANK.fullmatch("".join(cells)):
-            yield Row(number, cells)
-
-
-def _find_delimiter(text: str, is_id: IsId) -> str:
-    if declared := re.match(r'"?sep=([^\r\n"])', text):
-        return declared[1]
-
-    def evidence(delimiter: str) -> tuple[int, int, int]:
-        rows = [row.cells for row in islice(_split(text, delimiter), _SAMPLED_ROWS)]
-        named = {next((cell for cell in row if cell and is_id(cell)), "") for row in rows} - {""}
-        suffixed = sum(any(map(has_image_suffix, row)) for row in rows)
-        split = 0 if delimiter == " " else sum(len(row) > 1 for row in rows)
-        return len(named), suffixed, split if 2 * split > len(rows) else 0
-
-    return max(_DELIMITERS, key=evidence)
 
 
 def _cell(cells: list[str], column: int) -> str:
@@ -198,7 +191,7 @@ def _read_from(
     path: Path, delimiter: str, rows: list[Row], column: int, is_image: IsId, id_title: str | None
 ) -> Table:
     """The table as it reads if `column` holds the ids."""
-    ids = [_cell(row.cells, column) for row in rows[:_SAMPLED_ROWS]]
+    ids = [_cell(row.cells, column) for row in rows[:SAMPLED_ROWS]]
     named = [at for at, cell in enumerate(ids) if is_image(cell)]
     top, later = named[0], [at for at in named if ids[at] != ids[named[0]]]
     # The header itself names a file if one happens to be called image.jpg or 0.jpg.
@@ -238,6 +231,7 @@ def _choose(readings: list[Table], id_column: str | None, no_ids: str) -> Table:
         ids, title = table.cells(table.id_column), words(table.title(table.id_column))
         return (
             not loosely(ids[0]).isdigit(),
+            not _MASK_TITLE.search(title),
             bool(_IMAGE_TITLE.search(title)),
             bool(_ID_TITLE.search(title)),
             bool(title),
@@ -250,6 +244,19 @@ def _choose(readings: list[Table], id_column: str | None, no_ids: str) -> Table:
         readings = [table for table in readings if table.id_column == column]
         require(readings, f"--id-column {id_column}: that column of {best.path} {no_ids}")
         return readings[0]
+    # Numbers name files such as 1.jpg by chance, so they yield to a column of the images' names.
+    if loosely(best.cells(best.id_column)[0]).isdigit():
+        named = [
+            at
+            for at in best.titled(best.other_columns, _NAMES_TITLE)
+            if len(set(best.cells(at))) == len(set(best.cells(best.id_column))) > 1
+        ]
+        require(
+            not named or best.titled([best.id_column], _NAMES_TITLE),
+            f"{best.path}: the numbers in column {best.describe([best.id_column])} match files, "
+            f"but column {best.describe(named)} {no_ids}. If the numbers are the ids, pass "
+            "--id-column",
+        )
     tied = [table.id_column for table in readings if strength(table) == strength(best)]
 
     def names(column: int) -> list[str]:

@@ -52,13 +52,42 @@ def test_other_forms_give_the_clean_result(read, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("label", ["Croisière", "é", "€5", "°C", "café à l'été"])
+@pytest.mark.parametrize(
+    "label",
+    [
+        "Croisière",
+        "é",
+        "€5",
+        "°C",
+        "café à l'été",
+        "Größe",
+        "€€",
+        "“maçã”",
+        "jäätelö",
+        "l\u2019œuf",
+    ],
+)
 def test_short_files_decode_right(read, encoding, label):
     assert read(f"a,{label}".encode(encoding)) == [("a", label)]
 
 
-def test_another_encoding_can_be_named(read):
-    assert read("a,кошка".encode("cp1251"), encoding="windows-1251") == [("a", "кошка")]
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("windows-1251", "кошка собака"),
+        ("cp1251", "да ёж"),
+        ("shift_jis", "猫 犬"),
+        ("shift_jis", "ネコ イヌ"),
+        ("shift_jis", "良品 不良品"),
+        ("gbk", "猫 狗"),
+        ("gbk", "正常 缺陷"),
+    ],
+)
+def test_another_script_needs_its_encoding(read, encoding, labels):
+    content = "a,{}\nb,{}\n".format(*labels.split()).encode(encoding)
+    with pytest.raises(UserError, match="--encoding"):
+        read(content)
+    assert read(content, encoding=encoding) == list(zip("ab", labels.split(), strict=True))
 
 
 def test_numbers_that_name_files_by_chance_are_not_the_ids(read):
@@ -107,6 +136,8 @@ def test_options_settle_two_readings(read):
         ("", "is empty"),
         ("id,label\n", "names no image"),
         (b"PK\3\4\x14\0", "save it as CSV"),
+        (b"PAR1\x15\4\xff", "is a Parquet"),
+        ("emotion,pixels\nsad," + "200 " * 64, "holds pixel values"),
         ("a,cat".encode("utf-16-le"), "--encoding"),
         ("id,label\na,cat\n\nb,\n", r"empty label in row 4 \(b\)"),
         ("id,label\na,cat\n,dog\n", "row 3 has no image id"),

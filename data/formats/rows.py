@@ -1,0 +1,72 @@
+"""A table's text as rows of cells: delimited, or a JSON object a line."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ...utils.errors import require
+from .names import has_image_suffix
+
+SAMPLED_ROWS = 200
+_DELIMITERS = ",;\t| "
+_BLANK = re.compile(r"[-=+:`]*|sep=.?")  # With drawn lines, and Excel's note of the delimiter.
+
+IsId = Callable[[str], object]
+
+
+class Row(NamedTuple):
+    number: int  # From 1, counting blank and title rows, as a spreadsheet shows it.
+    cells: list[str]
+
+
+def split_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that are not blank, with their cells unpadded."""
+    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for number, line in enumerate(lines, 1):
+        cells = [cell.strip().lstrip("\ufeff") for cell in line]  # Joined files keep their BOMs.
+        if not _BLANK.fullmatch("".join(cells)):
+            yield Row(number, cells)
+
+
+def find_delimiter(text: str, is_id: IsId) -> str:
+    if declared := re.match(r'"?sep=([^\r\n"])', text):
+        return declared[1]
+
+    def evidence(delimiter: str) -> tuple[int, int, int]:
+        rows = [row.cells for row in islice(split_rows(text, delimiter), SAMPLED_ROWS)]
+        named = {next((cell for cell in row if cell and is_id(cell)), "") for row in rows} - {""}
+        suffixed = sum(any(map(has_image_suffix, row)) for row in rows)
+        split = 0 if delimiter == " " else sum(len(row) > 1 for row in rows)
+        return len(named), suffixed, split if 2 * split > len(rows) else 0
+
+    return max(_DELIMITERS, key=evidence)
+
+
+def json_rows(path: Path, text: str) -> tuple[list[str], list[Row]]:
+    """The keys, and a row for each line. A list or an object stays JSON in its cell."""
+    records = {}
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line := line.strip().lstrip("\ufeff"):
+            try:
+                records[number] = json.loads(line)
+            except (ValueError, RecursionError):
+                records[number] = None
+            require(
+                isinstance(records[number], dict),
+                f"{path} row {number} is not one whole JSON object. A table is CSV or JSON "
+                "Lines; annotations of boxes are for train-detector",
+            )
+
+    def cell(value: object) -> str:
+        if isinstance(value, str | None):
+            return (value or "").strip()
+        return json.dumps(value, ensure_ascii=False)
+
+    keys = list(dict.fromkeys(key for record in records.values() for key in record))
+    rows = [Row(n, [cell(record.get(key)) for key in keys]) for n, record in records.items()]
+    return keys, [row for row in rows if any(row.cells)]

@@ -1,0 +1,181 @@
+"""What a table says about the split: each row's role, and its group."""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from ...utils.errors import UserError, require
+from .base import DataOptions
+from .labels import bit
+from .tables import LABEL_TITLE, Table, words
+
+_ROLE = re.compile(
+    r"(?:.* )?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))"
+    r" ?(?:set|data|images|imgs|\d+)?"
+)
+_OTHER_ROLES = {
+    "train": re.compile(r"trn?|train ?val"),
+    "val": re.compile(r"dev(el|elopment)?( ?set)?|validate|validating|va|tun(e|ing)"),
+    "test": re.compile(r"eval(uation)?( ?set)?|h[eo]ld ?out( ?set)?|te|tst|test [a-z]"),
+}
+_SPLIT_TITLE = re.compile(r"(.* )?(split|subset|partition)s? ?(\d+|name|id|type)?|set|train test")
+_FLAG_TITLE = re.compile(r"(?:is ?|in |for |use for )?(.+?)(?: image| img| split)?")
+# From the widest group to the narrowest: a patient may have several lesions.
+_GROUP_TITLES = [
+    re.compile(rf"(.* )?{name} ?(id|uid|no|nr|num|number|code)")
+    for name in ("patient", "subject", "participant", "case", "study", "lesion")
+]
+_UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "-", "?", "-1")
+_WAY_OUT = "If it is no split, pass --split-column none"
+
+
+def role_of(name: str) -> str | None:
+    """train, val or test, if `name` is a word for one of them."""
+    plain = words(name)
+    if match := _ROLE.fullmatch(plain):
+        return match.lastgroup
+    return next((role for role, others in _OTHER_ROLES.items() if others.fullmatch(plain)), None)
+
+
+def split_columns(table: Table, name: str | None, taken: Collection[int] = ()) -> list[int]:
+    """The column that is named, or those that look like a split by their title or their values."""
+    columns = [at for at in table.other_columns if at not in taken and any(table.cells(at))]
+    if name == "none":
+        return []
+    if name == "plain":  # Stored runs that name no column took only this form for a split.
+        titled = table.titled(columns, "split|set|subset|partition")
+        return [at for at in titled if _is_plain(set(table.cells(at)))][:1]
+    if name:
+        return [table.column(name, "--split-column")]
+    labelled = table.titled(columns, LABEL_TITLE)
+    flags = [at for at in columns if _flag_role(table, at)]
+    classes = [at for at in columns if at not in flags and _is_flag(table, at)]
+    if len(classes) > 1 and not (labelled or taken):  # Beside bus and car, train is a class.
+        like_a_class = "is train" if table.titled(classes, "is .*") else "train"
+        flags = [at for at in flags if words(table.title(at)) != like_a_class]
+    return [
+        at
+        for at in columns
+        if (at in flags and len(columns) + len(taken) > 1)
+        or table.titled([at], _SPLIT_TITLE)
+        or (at not in labelled and _names_roles(table.cells(at)))
+    ]
+
+
+def read_roles(table: Table, columns: list[int], named: bool) -> list[str]:
+    """Each row's role. Several columns must agree, or be flags such as is_val and is_test."""
+    flags = {at: role for at in columns if (role := _flag_role(table, at))}
+    readings = [_roles_in(table, at) for at in columns if at not in flags]
+    if flags:
+        readings.append(roles := _flagged_roles(table, flags))
+        require(
+            named or 2 * roles.count("val") <= len(roles),
+            f"{table.path}: column {table.describe(list(flags))} marks most rows for validation. "
+            f"If that is meant, name it with --split-column. {_WAY_OUT}",
+        )
+    require(
+        all(roles == readings[0] for roles in readings),
+        f"{table.path}: columns {table.describe(columns)} split the rows differently; choose one "
+        "with --split-column",
+    )
+    return readings[0]
+
+
+def folder_roles(paths: Sequence[Path]) -> list[str] | None:
+    """Each file's role, if all of them lie in folders such as train/ and test/."""
+    folders = {path.parent for path in paths}
+    levels = zip(*(folder.parts for folder in folders), strict=False)
+    depth = len(list(takewhile(lambda parts: len(set(parts)) == 1, levels)))
+    roles = {f: next(filter(None, map(role_of, f.parts[depth:])), "") for f in folders}
+    found = set(roles.values())
+    return [roles[path.parent] for path in paths] if found > {"train"} and all(found) else None
+
+
+def group_column(table: Table, options: DataOptions, taken: Collection[int]) -> int | None:
+    if options.group_column:
+        return table.column(options.group_column, "--group-column")
+    columns = [at for at in table.other_columns if at not in taken]
+    if not options.group_patients or (len(columns) < 2 and not options.label_column):
+        return None  # Alone, a subject's id is the label.
+    # "subject" may also be what the photo shows, and "patient" a yes or no.
+    numbered = [at for at in table.titled(columns, "patient|subject") if _are_ids(table.cells(at))]
+    found = [at for title in _GROUP_TITLES for at in table.titled(columns, title)]
+    return next((at for at in numbered + found if len(set(table.cells(at))) > 1), None)
+
+
+def read_groups(table: Table, column: int, named: bool) -> list[str]:
+    """Each row's group. In a column that was only found, "" stands for an unknown one."""
+    if not named:
+        return ["" if cell.casefold() in _UNKNOWN else cell for cell in table.cells(column)]
+    for row in table.rows:
+        require(
+            row.cells[column],
+            f"{table.path} row {row.number} has an empty {table.title(column) or 'group'}",
+        )
+    return table.cells(column)
+
+
+def _are_ids(cells: list[str]) -> bool:
+    return len(set(cells)) > 2 and bool(re.search(r"\d", "".join(cells)))
+
+
+def _is_plain(values: set[str]) -> bool:
+    roles = {match and match.lastgroup for match in map(_ROLE.fullmatch, map(words, values))}
+    return "train" in roles and None not in roles
+
+
+def _names_roles(cells: list[str]) -> bool:
+    """One role alone may be a class, as "valid" or "train" is, unless the other cells are blank."""
+    roles = {cell: role_of(cell) for cell in set(cells) if cell and len(cell) < 30}
+    found, named = set(roles.values()) - {None}, sum(bool(roles.get(cell)) for cell in cells)
+    if len(found) == 1:
+        return named < len(cells) == named + cells.count("")
+    return 2 * named > len(cells)
+
+
+def _is_flag(table: Table, column: int) -> bool:
+    return 2 * sum(bit(cell) is None for cell in table.cells(column)) < len(table.rows)
+
+
+def _flag_role(table: Table, column: int) -> str | None:
+    """The role that a true-or-false column such as is_valid gives to the rows that it marks."""
+    title = _FLAG_TITLE.fullmatch(words(table.title(column)))
+    # Not "covid test", nor initials such as "te".
+    if not title or " " in title[1].removesuffix(" set").replace("d out", "") or len(title[1]) < 3:
+        return None
+    role = role_of(title[1])
+    return role if role and _is_flag(table, column) else None
+
+
+def _roles_in(table: Table, column: int) -> list[str]:
+    roles = {cell: role_of(cell) or "" for cell in set(table.cells(column))}
+    tests = [cell for cell in roles if roles[cell] == "test"]
+    if "val" not in roles.values() and any("test" in words(cell) for cell in tests):
+        roles |= {cell: "val" for cell in tests if "test" not in words(cell)}  # eval beside test
+    for row in table.rows:
+        if not roles[cell := row.cells[column]]:
+            raise UserError(
+                f"{table.path} row {row.number} has {repr(cell) if cell else 'nothing'} in column "
+                f"{table.describe([column])}, which should say train, val or test. {_WAY_OUT}"
+            )
+    return [roles[cell] for cell in table.cells(column)]
+
+
+def _flagged_roles(table: Table, flags: dict[int, str]) -> list[str]:
+    unmarked = "test" if "train" in flags.values() else "train"
+    if set(flags.values()) >= {"train", "test"}:
+        unmarked = "val"
+    # Where only the marked rows are filled in, a blank means false.
+    sparse = [at for at in flags if all(bit(cell) for cell in table.cells(at) if cell)]
+    roles = []
+    for row in table.rows:
+        marked = {role for at, role in flags.items() if bit(row.cells[at])}
+        clear = (bit(row.cells[at]) is not None and (row.cells[at] or at in sparse) for at in flags)
+        if len(marked) > 1 or not all(clear):
+            raise UserError(
+                f"{table.path} row {row.number} must have true or false in column "
+                f"{table.describe(list(flags))}, and be in one split. {_WAY_OUT}"
+            )
+        roles.append(marked.pop() if marked else unmarked)
+    return roles

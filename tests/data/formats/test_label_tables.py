@@ -1,0 +1,210 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from podium.data.formats.base import DataOptions
+from podium.data.formats.label_tables import from_label_table
+from podium.data.formats.sources import find_splits
+from podium.utils.errors import UserError
+
+PETS = ["cat", "dog", "cat", "dog"]
+ROLES = ["train", "train", "val", "test"]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def touch(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+
+
+def write(text, name="labels.csv", encoding="utf-8"):
+    """A table, and an empty file for each .jpg that it names."""
+    touch(name, *re.findall(r"[\w/]+\.jpg", text))
+    Path(name).write_text(text, encoding)
+    return Path(name)
+
+
+def table(name="labels.csv", first=0, **columns):
+    """Each keyword is a column, beside the ids."""
+    cells = [
+        values.split(",") if isinstance(values, str) else values for values in columns.values()
+    ]
+    rows = [[f"p{at}.jpg", *row] for at, row in enumerate(zip(*cells, strict=True), first)]
+    return write("\n".join(";".join(map(str, row)) for row in [["image", *columns], *rows]), name)
+
+
+def read(path, **options):
+    return from_label_table(path, DataOptions(path, **options))
+
+
+@pytest.mark.parametrize(
+    ("columns", "roles"),
+    [
+        ({"split": "train,train,dev,test"}, ROLES),
+        ({"Usage": "Training,Training,Validation,PrivateTest"}, ROLES),
+        ({"whatever": "TRAIN,train,eval,test"}, ROLES),
+        ({"fold": "train,train,val,holdout"}, ROLES),
+        ({"is_valid": "False,False,True,False"}, ["train", "train", "val", "train"]),
+        ({"isTest": ",,,1"}, ["train", "train", "train", "test"]),
+        ({"is_training_image": "1,1,0,0"}, ["train", "train", "test", "test"]),
+        ({"val": "0,0,1,0", "test": "no,no,no,yes"}, ROLES),
+        ({"status": "valid,invalid,valid,valid", "covid_test": "0,1,0,1"}, None),
+    ],
+)
+def test_a_split_is_found_by_its_title_or_its_values(columns, roles):
+    source = read(table(label=PETS, **columns))
+    assert (source.labels, source.roles) == (PETS, roles)
+    assert any("is split by column" in note for note in source.notes) == bool(roles)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"split": "train,,val,test"}, "row 3 has nothing in column 'split'"),
+        ({"part": "train,train,val,extra"}, "row 5 has 'extra'"),
+        ({"part": ",,test,"}, "row 2 has nothing"),
+        ({"partition": "0,0,1,2"}, "row 2 has '0'"),
+        ({"is_valid": "0,,1,0"}, "row 3 must have true or false"),
+        ({"is_valid": "1,1,1,0"}, "marks most rows"),
+        ({"split": "test,test,test,test"}, "no train rows"),
+        ({"split1": ROLES, "split2": ROLES[::-1]}, "'split1', 'split2' split the rows differently"),
+    ],
+)
+def test_an_unclear_split_stops_the_run(columns, message):
+    path = table(label=PETS, **columns)
+    with pytest.raises(UserError, match=f"{message}.*--split-column"):
+        read(path)
+    assert read(path, split_column="none").roles is None
+
+
+def test_a_split_column_can_be_named_and_is_never_the_label():
+    assert read(table(label=PETS, a=ROLES[::-1], b=ROLES), split_column="b").roles == ROLES
+    source = read(write("a.jpg,cat,train\nb.jpg,dog,train\nc.jpg,cat,dev\n"))
+    assert (source.labels, source.roles) == (PETS[:3], ROLES[:3])
+
+
+def test_train_may_be_a_class():
+    assert read(table(kind="bus,train,train,car")).roles is None
+    source = read(table(bus="1,0,0", car="0,1,0", train="0,0,1"))
+    assert (source.labels, source.roles) == (["bus", "car", "train"], None)
+
+
+def test_rows_in_split_folders_keep_their_split():
+    path = write("d/train/a.jpg,cat\nd/train/b.jpg,dog\nd/val/c.jpg,cat\nd/test/d.jpg,dog\n")
+    assert read(path).roles == ROLES
+    assert read(path, split_column="none").roles is None
+    assert read(write("train/a.jpg,train\nbus/b.jpg,bus\n")).roles is None
+
+
+def test_an_image_is_in_one_split():
+    with pytest.raises(UserError, match="two splits: 'train' in row 1 and 'test' in row 3"):
+        read(write("a.jpg,cat,train\nb.jpg,dog,train\na.jpg,cat,test\n"))
+
+
+def test_a_table_given_as_one_split_gives_only_that_splits_rows():
+    data, other = table(label=PETS, split=ROLES), table("more.csv", 4, label=PETS, split=ROLES)
+    found = find_splits(DataOptions(data, val_data=other, test_data=data))
+    assert {name: source.ids for name, source in found.items()} == {
+        "train": ["p0.jpg", "p1.jpg"],
+        "val": ["p6.jpg"],
+        "test": ["p3.jpg"],
+    }
+    assert "2 train, 1 val (left out), 1 test" in found["train"].notes[-1]
+    assert "2 train (left out), 1 val, 1 test (left out)" in found["val"].notes[-1]
+
+
+def test_stored_runs_read_their_tables_as_they_did():
+    stored = {"split_column": "plain", "group_patients": False}
+    assert read(table(label=PETS, split=ROLES), **stored).roles == ROLES
+    source = read(table(label=PETS, split="train,train,dev,test", patient_id="1,1,2,2"), **stored)
+    assert (source.roles, source.groups) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("columns", "groups"),
+    [
+        ({"lesion_id": "a,a,b,c"}, ["a", "a", "b", "c"]),
+        ({"lesion_id": "a,b,c,d", "PatientID": "1,1,NA,"}, ["1", "1", "", ""]),
+        ({"subject": "p1,p1,p2,p3"}, ["p1", "p1", "p2", "p3"]),
+        ({"subject": "sea,sky,sky,hill", "patient_age": "30,30,41,52"}, None),
+    ],
+)
+def test_a_patients_id_groups_the_split(columns, groups):
+    path = table(label=PETS, **columns)
+    source = read(path)
+    assert source.groups == groups
+    assert any("--no-group-patients" in note for note in source.notes) == bool(groups)
+    assert read(path, group_patients=False).groups is None
+
+
+def test_a_subjects_id_is_the_label_only_when_alone_or_named():
+    assert read(table(subject_id="1,1,2,2", dx=PETS)).labels == PETS
+    for source in (
+        read(table(subject_id="1,1,2,2")),
+        read(table(subject_id="1,1,2,2", dx=PETS), label_column="subject_id"),
+    ):
+        assert (source.labels, source.groups) == (list("1122"), None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "filename,class,xmin,ymin,xmax,ymax\na.jpg,cat,1,2,9,9\nb.jpg,dog,1,2,9,9\n",
+        "image,x,y,w,h,label\na.jpg,1,2,9,9,cat\na.jpg,3,4,9,9,cat\nb.jpg,1,2,9,9,dog\n",
+        'image,bbox,source\na.jpg,"[1, 2, 9, 9]",x\nb.jpg,"[1, 2, 9, 9]",y\n',
+        "a.jpg,1,2,9,9,cat\nb.jpg,3,4,8,8,dog\n",
+        '{"file_name": "a.jpg", "objects": {"bbox": [[1, 2, 9, 9]], "category": [0]}}\n',
+    ],
+)
+def test_boxes_are_for_the_detector(text):
+    with pytest.raises(UserError, match=r"holds boxes.*train-detector"):
+        read(write(text))
+
+
+def test_a_region_of_interest_is_no_box():
+    text = "Width,Height,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2,ClassId,Path\n"
+    text += "".join(f"32,32,5,5,26,26,{at % 2},p{at}.jpg\n" for at in range(4))
+    assert read(write(text)).labels == list("0101")
+
+
+def test_json_lines():
+    records = [{"file_name": f"p{at}.jpg", "label": at % 2} for at in range(3)]
+    records[1] = {"caption": "a, b", **records[1]}
+    text = "\r\n".join(map(json.dumps, records))
+    source = read(write(text + "\r\n\r\n", "metadata.jsonl", "utf-8-sig"))
+    assert (source.ids, source.labels) == (["p0.jpg", "p1.jpg", "p2.jpg"], list("010"))
+    with pytest.raises(UserError, match="row 3 is not one whole JSON object"):
+        read(write(text[:-3], "metadata.jsonl"))
+
+
+def test_ids_never_name_masks():
+    photo = np.random.default_rng(0).integers(0, 255, (8, 8, 3), np.uint8)
+    for name in ("a", "b"):
+        touch(f"images/{name}.jpg", f"annotations/trimaps/{name}.png")
+        Image.fromarray(photo).save(f"images/{name}.jpg")
+        Image.fromarray(photo[..., 0] % 3).save(f"annotations/trimaps/{name}.png")
+    path = write("a cat\nb dog\n", "annotations/list.txt")
+    with pytest.raises(UserError, match=r"row 1: a names .*a\.png, which is a mask.*--image-dir"):
+        read(path)
+    assert [path.name for path in read(path, image_dir=Path("images")).paths] == ["a.jpg", "b.jpg"]
+    both = write("mask_path,image_path,label\nannotations/trimaps/a.png,images/a.jpg,cat\n")
+    assert read(both).ids == ["images/a.jpg"]
+
+
+@pytest.mark.parametrize("cell", ["/upload/ab{0}-{0}.jpg", "upload_{0}"])
+def test_row_numbers_that_name_files_by_chance_are_not_the_ids(cell):
+    touch(*(f"{number}.jpg" for number in range(5)))
+    rows = [f"{at + 1},{cell.format(3 - at)},{label}\n" for at, label in enumerate(PETS)]
+    Path("export.csv").write_text("id,image,choice\n" + "".join(rows))
+    with pytest.raises(UserError, match="--id-column"):
+        read(Path("export.csv"))
+    assert read(Path("export.csv"), id_column="id").ids == list("1234")
