@@ -27,7 +27,11 @@ class DataOptions(Options):
         None, "the column that says train, val or test, or none (default: found)", neutral="plain"
     )
     class_level: int | None = option(
-        None, "which level of folders holds the classes, counted from 1", 1, neutral=1
+        None,
+        "which level of folders holds the classes, counted from 1 without split folders; 0 is the "
+        "first, with no file left out",
+        0,
+        neutral=0,
     )
     label_pattern: str | None = option(
         None, "take each label from its file's name: the first group of this regular expression"

@@ -50,7 +50,8 @@ def find_label_column(table: Table, columns: list[int], guess: bool = True) -> i
     require(
         found,
         f"{table.path} has no column of labels"
-        + (f"; if it is one of {table.describe(columns)}, pass --label-column" if columns else ""),
+        + (f"; if it is one of {table.describe(columns)}, pass --label-column" if columns else "")
+        + ". If the images' folders are the classes, pass the folder that holds those as --data",
     )
     require(
         len(found) == 1,
