@@ -6,12 +6,14 @@ few candidates are read again and confirmed on colour, fine detail and their wor
 relative to the images' own contrast, so that the range of the values does not matter.
 
 It finds copies that were recompressed (to about JPEG quality 40), resized (0.5x to 2x) or both.
-It does not find crops, flips, rotations or changes of colour, nor a copy that lost most of its
+A second search, on signatures that ignore orientation, finds mirrored and quarter-turned ones.
+It does not find crops, other angles or changes of colour, nor a copy that lost most of its
 detail (a nearly uniform or a tiny image, compressed hard): nothing tells that from a look-alike.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,22 +30,24 @@ class Pair(NamedTuple):
     difference: float  # of fine detail: 0 when equal, about 1.4 for unrelated images
 
 
-def find_duplicates(pixels: Any) -> list[Pair]:
+def find_duplicates(pixels: Any, turned: bool = False) -> list[Pair]:
     """Sorted pairs of duplicate rows in `pixels`, [N, H, W, C], which is read in chunks.
 
     A cluster of n copies gives n - 1 pairs, which `link_rows` joins: equal images form a star
     around the first of them, and a near copy is paired with an earlier one that it is close to.
+    `turned` adds the copies in the other seven orientations. Stored runs rebuild their split from
+    the pairs found without it, so those must never change.
     """
     count, height, width, _ = pixels.shape
-    cells = min(height, THUMBNAIL_SIDE) * min(width, THUMBNAIL_SIDE)
-    thumbnails = np.empty((count, cells), np.float32)
+    cells = min(height, THUMBNAIL_SIDE), min(width, THUMBNAIL_SIDE)
+    thumbnails = np.empty((count, *cells), np.float32)
     spans = np.empty(count, np.float32)  # each thumbnail's range, over all its bands
     first_with_digest: dict[bytes, int] = {}
     pairs = []
     for rows in _chunks(np.arange(count), pixels):
         images = np.ascontiguousarray(pixels[rows])
         small = _shrink(images, THUMBNAIL_SIDE)
-        thumbnails[rows] = _brightness(small).reshape(-1, cells)
+        thumbnails[rows] = _brightness(small)
         spans[rows] = np.ptp(small, axis=(1, 2, 3))
         for row, image in zip(rows.tolist(), images, strict=True):
             first = first_with_digest.setdefault(hashlib.sha256(image).digest(), row)
@@ -51,26 +55,45 @@ def find_duplicates(pixels: Any) -> list[Pair]:
                 pairs.append(Pair(first, row, True, 0.0))
 
     parents = list(range(count))
-    distinct = set(first_with_digest.values())
-    while len(distinct) > 1:
-        joined = []
-        for chunk in _chunks(_candidates(thumbnails, spans, np.array(sorted(distinct))), pixels):
-            apart = chunk[[_root(parents, a) != _root(parents, b) for a, b in chunk.tolist()]]
-            for pair in _confirm(pixels, apart) if len(apart) else []:
-                if _join(parents, pair.first, pair.second):
-                    joined.append(pair)
-        pairs += joined
-        # A cluster that overflows a bucket can come out in pieces, so search their heads again.
-        distinct = {_root(parents, pair.first) for pair in joined}
+    for turn in (False, True) if turned else (False,):
+        distinct = set(first_with_digest.values())
+        while len(distinct) > 1:
+            rows = np.array(sorted(distinct))
+            # Without turns, each row counts as its own family, so every neighbour is a candidate.
+            families = link_rows(count, pairs if turn else [])
+            candidates = _candidates(thumbnails, spans, rows, families, turn)
+            joined = list(_join_confirmed(pixels, candidates, parents, turn))
+            pairs += joined
+            # A cluster that overflows a bucket can come out in pieces, so search their heads again.
+            distinct = {_root(parents, pair.first) for pair in joined}
     return sorted(pairs)
 
 
-def link_rows(count: int, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
+def sibling_pairs(paths: Sequence[Path]) -> list[tuple[int, int]]:
+    """Rows that an augmented export made of one photo: Roboflow names them `PHOTO.rf.HASH.jpg`."""
+    first_row: dict[str, int] = {}
+    photos = ((row, path.name.partition(".rf.")) for row, path in enumerate(paths))
+    pairs = ((first_row.setdefault(photo, row), row) for row, (photo, mark, _) in photos if mark)
+    return [(first, row) for first, row in pairs if first != row]
+
+
+def link_rows(count: int, pairs: Iterable[tuple[int, int] | Pair]) -> np.ndarray:
     """A component number for each of `count` rows, from 0 in order of first appearance."""
     parents = list(range(count))
     for pair in pairs:
         _join(parents, pair[0], pair[1])
     return np.unique([_root(parents, row) for row in range(count)], return_inverse=True)[1]
+
+
+def _join_confirmed(
+    pixels: Any, candidates: np.ndarray, parents: list[int], turn: bool
+) -> Iterator[Pair]:
+    """The candidates that are copies and link two clusters. Those within one are not even read."""
+    for chunk in _chunks(candidates, pixels):
+        apart = chunk[[_root(parents, a) != _root(parents, b) for a, b in chunk.tolist()]]
+        for pair in _confirm(pixels, apart, turn) if len(apart) else []:
+            if _join(parents, pair.first, pair.second):
+                yield pair
 
 
 def _root(parents: list[int], row: int) -> int:
@@ -87,22 +110,31 @@ def _join(parents: list[int], first: int, second: int) -> bool:
     return low != high
 
 
-def _candidates(points: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _candidates(
+    thumbnails: np.ndarray, spans: np.ndarray, rows: np.ndarray, families: np.ndarray, turn: bool
+) -> np.ndarray:
     """[M, 2] of (earlier row, row): every row's best candidate, then its second best, and so on."""
+    if turn:
+        thumbnails = _squared(thumbnails)
+    points = (_without_orientation(thumbnails) if turn else thumbnails).reshape(len(spans), -1)
     rng = np.random.default_rng(0)
-    found = []
+    neighbours = []
     for bucket in (bucket for _ in range(TREES) for bucket in _buckets(points, rows, rng)):
         centred = points[bucket].astype(np.float64) - points[bucket[0]]
         distances = (centred**2).sum(1) - 2 * centred @ centred.T  # less a constant for each row
-        distances[~np.tri(len(bucket), k=-1, dtype=bool)] = np.inf
-        nearest = distances[1:].argmin(1)
-        gaps, first, second = centred[1:] - centred[nearest], bucket[nearest], bucket[1:]
-        typical = np.sqrt((gaps**2).mean(1))
-        close = np.abs(gaps).max(1) < 0.07 * spans[second]
-        close[close] = typical[close] < 0.5 * points[second[close]].std(1, dtype=np.float64)
+        allowed = np.tril(families[bucket, None] != families[bucket])
+        nearest = np.where(allowed, distances, np.inf).argmin(1)
+        neighbours.append((bucket * len(points) + bucket[nearest])[allowed.any(1)])
+    found = [np.empty((0, 3))]
+    for chunk in _chunks(np.unique(np.concatenate(neighbours)), thumbnails):
+        second, first = np.divmod(chunk, len(points))
+        own, other = thumbnails[second], thumbnails[first]
+        gaps = own.astype(np.float64) - (_turned_like(own, other) if turn else other)
+        typical = np.sqrt((gaps**2).mean((1, 2)))
+        close = np.abs(gaps).max((1, 2)) < 0.07 * spans[second]
+        close[close] = typical[close] < 0.5 * own[close].std((1, 2), dtype=np.float64)
         found.append(np.stack([second, typical, first], axis=1)[close])
     ranked = np.concatenate(found)
-    ranked = ranked[np.unique(ranked[:, 0] * len(points) + ranked[:, 2], return_index=True)[1]]
     pairs = ranked[np.lexsort((ranked[:, 1], ranked[:, 0]))][:, [2, 0]].astype(np.int64)
     ranks = np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1])
     return np.concatenate([pairs[ranks == rank] for rank in range(CANDIDATES_PER_ROW)])
@@ -117,11 +149,43 @@ def _buckets(points: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> 
     return [bucket for half in halves for bucket in _buckets(points, half, rng)]
 
 
-def _confirm(pixels: Any, candidates: np.ndarray) -> list[Pair]:
+def _squared(planes: np.ndarray) -> np.ndarray:
+    """Every image was squashed to one size, so on a square grid a turned copy lines up again."""
+    return _smooth(planes, side=min(planes.shape[-2:]))
+
+
+def _without_orientation(squares: np.ndarray) -> np.ndarray:
+    """Signatures [N, s, s] that all eight orientations share, and that noise moves little.
+
+    Mirroring only changes the signs of cosine coefficients, and transposing swaps them in pairs.
+    """
+    steps = np.arange(squares.shape[-1], dtype=np.float32)
+    cosines = np.cos(np.outer(steps, steps + 0.5) * np.pi / len(steps))
+    cosines /= np.linalg.norm(cosines, axis=1, keepdims=True)
+    sizes = np.abs(cosines @ squares @ cosines.T)
+    return np.where(
+        steps[:, None] < steps, np.maximum(sizes, sizes.mT), np.minimum(sizes, sizes.mT)
+    )
+
+
+def _turned_like(targets: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Each of `squares`, [M, ..., s, s], in the orientation that is closest to its target."""
+    best, least = squares.copy(), np.full(len(squares), np.inf)
+    for view in (np.rot90(way, k, (-2, -1)) for way in (squares, squares.mT) for k in range(4)):
+        errors = np.abs(view - targets).reshape(len(view), -1).sum(1)
+        closer = errors < least
+        best[closer], least[closer] = view[closer], errors[closer]
+    return best
+
+
+def _confirm(pixels: Any, candidates: np.ndarray, turn: bool) -> list[Pair]:
     """The candidates [M, 2] whose two images show one picture."""
     # Half the stored size at most, because a copy at 0.5x holds nothing finer.
     side = min(max(min(pixels.shape[1:3]) // 2, THUMBNAIL_SIDE), DETAIL_SIDE)
     both = np.stack([_shrink(pixels[rows], side) for rows in candidates.T])  # [2, M, C, h, w]
+    if turn:
+        both = _squared(both)
+        both[0] = _turned_like(both[1], both[0])
     small = _smooth(both, side=THUMBNAIL_SIDE)
     span = np.ptp(small, axis=(2, 3, 4), keepdims=True).max(0) + 1e-30
     brightness = _brightness(both / span)

@@ -1,11 +1,12 @@
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits
 
-from podium.data.duplicates import Pair, find_duplicates, link_rows
+from podium.data.duplicates import Pair, find_duplicates, link_rows, sibling_pairs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -69,7 +70,7 @@ def test_equal_images_form_a_star():
 
 @pytest.mark.parametrize("count", [0, 1, 2])
 def test_tiny_sets(count):
-    assert find_duplicates(noise(count)) == []
+    assert find_duplicates(noise(count), turned=True) == []
 
 
 @pytest.mark.parametrize("size", [(8, 8), (96, 64), (331, 331)])
@@ -114,31 +115,31 @@ def test_different_objects_on_one_backdrop_are_not_duplicates(backdrop):
                 images.append(backdrop.copy())
                 getattr(ImageDraw.Draw(images[-1]), shape)((left, 40, left + 14, 54), fill=colour)
     images.append(copy_of(images[4], 1, 75))
-    assert rows_of(find_duplicates(stored(images))) == [(4, 24)]
+    assert rows_of(find_duplicates(stored(images), turned=True)) == [(4, 24)]
 
 
 def test_a_tint_is_not_a_duplicate():
     pixels = stored([photo(0), photo(0)]).astype(np.float32)
     pixels[1] += (40, -20, 0)  # at the same brightness
-    assert find_duplicates(pixels) == []
+    assert find_duplicates(pixels, turned=True) == []
 
 
 def test_nearly_uniform_patches_are_not_duplicates():
     grain = np.random.default_rng(0).integers(0, 4, (300, 32, 32, 1))
-    assert find_duplicates((grain + np.array([38, 62, 75])).astype(np.uint8)) == []
+    assert find_duplicates((grain + np.array([38, 62, 75])).astype(np.uint8), turned=True) == []
 
 
 @pytest.mark.parametrize("bands", [1, 3])
 def test_flat_images_match_only_when_equal(bands):
     colours = np.array([[0, 0, 0], [10, 20, 200], [11, 20, 200], [0, 0, 0]], np.uint8)
     pixels = np.tile(colours[:, None, None, :bands], (1, 20, 20, 1))
-    assert find_duplicates(pixels) == [Pair(0, 3, True, 0.0)]
+    assert find_duplicates(pixels, turned=True) == [Pair(0, 3, True, 0.0)]
 
 
 @pytest.mark.parametrize("side", [8, 32])
 def test_handwritten_digits_are_not_duplicates(side):
     digits = [Image.fromarray(digit) for digit in (load_digits().images * 15).astype(np.uint8)]
-    assert find_duplicates(stored(digits, (side, side))) == []
+    assert find_duplicates(stored(digits, (side, side)), turned=True) == []
 
 
 def test_copies_are_found_across_many_buckets_and_the_same_every_time():
@@ -160,8 +161,31 @@ def test_a_thousand_copies_take_linear_work(change):
 
 def test_distinct_images_are_read_once_and_in_chunks():
     pixels = CountedReads(noise(400, side=128))
-    assert find_duplicates(pixels) == []
+    assert find_duplicates(pixels, turned=True) == []
     assert sum(pixels.reads) == 400 and max(pixels.reads) < 200
+
+
+@pytest.mark.parametrize("size", [(8, 20), (96, 64), (224, 224)])
+def test_finds_copies_in_every_orientation(size):
+    changes = [(1, None), (1, 90), (1, 40), (0.5, None), (2, None), (0.7, 60), (2, 40)]
+    photos = [photo(seed) for seed in range(10)]
+    turns = zip(photos, Image.Transpose, changes, strict=False)
+    pixels = stored(photos + [copy_of(p.transpose(turn), *how) for p, turn, how in turns], size)
+    assert rows_of(find_duplicates(pixels, turned=True)) == [(row, row + 10) for row in range(7)]
+    assert find_duplicates(pixels) == []
+
+
+def test_eight_orientations_of_many_images_each_form_one_family():
+    originals = noise(300)
+    views = [np.rot90(way, k, (1, 2)) for way in (originals, originals[:, ::-1]) for k in range(4)]
+    pairs = find_duplicates(jittered(np.concatenate(views)), turned=True)
+    assert len(pairs) == 7 * 300 and link_rows(2400, pairs).tolist() == list(range(300)) * 8
+
+
+def test_the_siblings_of_an_augmented_export_are_paired():
+    names = "a/p1_jpg.rf.0a.jpg a/p10_jpg.rf.0b.jpg b/p1_jpg.rf.0c.jpg a/x.jpg b/x.jpg"
+    names += " set.rf.1/y.jpg set.rf.1/z.jpg a/p1_jpg.rf.0d.jpg"
+    assert sibling_pairs(list(map(Path, names.split()))) == [(0, 2), (0, 7)]
 
 
 def test_link_rows_numbers_components_in_order():
