@@ -3,8 +3,10 @@
 import json
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.request import Request, urlopen
 
 import torch
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 
 from ..utils.errors import UserError, require, some_of
 from .backbones.base import Backbone, State
+from .registry import ARCHS
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 TIMEOUT = 10  # seconds for a server to answer at all
@@ -51,31 +54,58 @@ def find_weights(arch: str, choice: str) -> Weights:
 
 
 def from_hub(repo: str) -> Weights:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
-
-    def download(name: str) -> Path | None:
-        try:
-            # Asking first fails at once without a network, where a download would keep retrying.
-            hub.get_hf_file_metadata(hub.hf_hub_url(repo, name), timeout=TIMEOUT)
-            return Path(hub.hf_hub_download(repo, name))
-        except EntryNotFoundError:
-            return None
+    from huggingface_hub import try_to_load_from_cache
 
     def cached(name: str) -> Path | None:
-        found = hub.try_to_load_from_cache(repo, name)
+        found = try_to_load_from_cache(repo, name)
         return Path(found) if isinstance(found, str) else None
 
     try:
         path = next(filter(None, map(cached, HUB_FILES)), None)
         if path is None:
-            download("config.json")  # first, so that cached weights always have theirs
-            path = next(filter(None, map(download, HUB_FILES)), None)
+            _download(repo, "config.json")  # first, so that these weights never lack theirs
+            path = next(filter(None, (_download(repo, name) for name in HUB_FILES)), None)
         if path is None:
             raise FileNotFoundError(f"it has no {' or '.join(HUB_FILES)}")
     except Exception as error:  # the client's errors differ by version and by transport
         raise WeightsUnavailable(f"hf:{repo}", error) from error
-    return Weights(path, stated_statistics(path.with_name("config.json")))
+    config = path.with_name("config.json")
+    if repo.startswith("timm/") and not config.exists():
+        return Weights(path, _timm_statistics(repo, path))
+    return Weights(path, stated_statistics(config))
+
+
+def _download(repo: str, name: str, revision: str | None = None) -> Path | None:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        # Asking first fails at once without a network, where a download would keep retrying.
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=revision), timeout=TIMEOUT)
+        return Path(hub.hf_hub_download(repo, name, revision=revision))
+    except EntryNotFoundError:
+        return None
+
+
+def _timm_statistics(repo: str, weights: Path) -> Statistics | None:
+    """timm caches its weights without config.json, since its own code holds the same facts."""
+    name = repo.removeprefix("timm/")
+    arch, _, tag = name.partition(".")
+    if arch in ARCHS and ARCHS[arch].weights == tag:
+        return None  # The table of architectures has those of the default weights.
+    with suppress(Exception):  # no network, whose errors differ by version and by transport
+        if config := _download(repo, "config.json", revision=weights.parent.name):
+            return stated_statistics(config)
+    with suppress(ImportError, RuntimeError):  # no timm, or one that does not know the tag
+        from timm.models import get_pretrained_cfg
+
+        stated: Any = get_pretrained_cfg(name)
+        if stated:
+            return list(stated.mean), list(stated.std)
+    raise UserError(
+        f"cannot download config.json of hf:{repo}, which states the mean and deviation of its "
+        f"cached weights; go online once, or pass --weights {weights} with --mean and --std"
+    )
 
 
 def stated_statistics(config: Path) -> Statistics | None:

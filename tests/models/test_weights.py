@@ -1,7 +1,8 @@
 import json
+import sys
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -106,13 +107,44 @@ def test_a_failed_download_names_the_option(choice):
         build(choice)
 
 
-def test_a_warm_hub_cache_needs_no_network_and_brings_its_statistics(state, tmp_path):
-    repo, commit = tmp_path / "hub" / "models--timm--squeezenet1_1.some_tag", "a" * 40
+def cache_as_timm_does(tmp_path, name, state):
+    repo, commit = tmp_path / "hub" / f"models--timm--{name}", "a" * 40
     files = repo / "snapshots" / commit
     files.mkdir(parents=True)
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text(commit)
     save_file(state, files / "model.safetensors")
+    return files
+
+
+def test_weights_that_timm_cached_fetch_their_statistics(state, tmp_path, monkeypatch):
+    files = cache_as_timm_does(tmp_path, "squeezenet1_1.some_tag", state)
+    with pytest.raises(UserError, match=r"config\.json.*model\.safetensors with --mean and --std"):
+        build("some_tag")
+
+    def download(repo, name, revision):
+        assert (name, revision) == ("config.json", files.name)
+        stated = {"pretrained_cfg": {"mean": [0.25] * 3, "std": [0.5] * 3}}
+        (files / name).write_text(json.dumps(stated))
+        return files / name
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *args, **kwargs: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    model = build("some_tag")
+    assert (model.mean == 0.25).all() and (model.std == 0.5).all()
+
+
+def test_offline_timm_knows_a_tags_statistics_and_the_table_the_defaults(tmp_path, monkeypatch):
+    for name in ("resnet50.a1_in1k", "tf_efficientnet_b0.ap_in1k"):
+        cache_as_timm_does(tmp_path, name, {})
+    found = weights.find_weights("tf_efficientnet_b0", "ap_in1k")
+    assert found.statistics == ([0.5] * 3, [0.5] * 3)
+    monkeypatch.setitem(sys.modules, "timm.models", None)
+    assert weights.find_weights("resnet50", "a1_in1k").statistics is None
+
+
+def test_a_warm_hub_cache_needs_no_network_and_brings_its_statistics(state, tmp_path):
+    files = cache_as_timm_does(tmp_path, "squeezenet1_1.some_tag", state)
     stated = {"pretrained_cfg": {"mean": [0.25] * 3, "std": [0.5] * 3}}
     (files / "config.json").write_text(json.dumps(stated))
     for choice in ("some_tag", "hf:timm/squeezenet1_1.some_tag"):
