@@ -20,7 +20,7 @@ import numpy as np
 from ..utils.errors import UserError
 from ..utils.files import PARTIAL
 
-VERSION = 1  # part of every key: raise it when the same inputs would give other contents
+VERSION = 2  # part of every entry's name: raise it when the same inputs would give other contents
 GIGABYTE = 10**9
 DEFAULT_LIMIT_GB, DISK_RESERVE = 20, GIGABYTE
 ABANDONED_SECONDS = 3600
@@ -44,7 +44,8 @@ def _limit() -> float:
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(ascii((VERSION, parts)).encode()).hexdigest()[:32]
+    """Stored runs hold such keys and compare them on --resume, so this must never change."""
+    return hashlib.sha256(ascii((1, parts)).encode()).hexdigest()[:32]
 
 
 def _make_room(needed: int) -> None:
@@ -67,15 +68,19 @@ def _make_room(needed: int) -> None:
         )
     for _, size, entry in sorted(entries):
         if held + needed > room:
-            # Renamed first, so that no reader finds half an entry.
-            with suppress(OSError):
-                doomed = entry.rename(entry.with_name(f"{PARTIAL}old-{entry.name}"))
-                shutil.rmtree(doomed, ignore_errors=True)
+            remove_entry(entry)
             held -= size
 
 
+def remove_entry(entry: Path) -> None:
+    """It is renamed first, so that no reader finds half an entry."""
+    with suppress(OSError):
+        doomed = entry.rename(entry.with_name(f"{PARTIAL}old-{entry.name}"))
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
 def entry_path(key: str) -> Path:
-    return cache_folder() / f"podium-{key}"
+    return cache_folder() / f"podium-{VERSION}-{key}"
 
 
 @contextmanager

@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from ..utils.distributed import Runtime
 from ..utils.options import Size
-from .cache import NoRoom, cached_array, key_of
-from .decode import BadImage, Header, probe, read_image
+from .cache import NoRoom, cached_array, entry_path, key_of, remove_entry
+from .decode import BadImage, ImageLike, name_of, probe, read_image
+from .depth import Depth, Peaks, is_narrow, peak_of, summarise
+from .readers import Header
 
 Result = TypeVar("Result")
 CHUNK_BYTES = 32 * 2**20
+DEPTH_SAMPLE = 32  # files that tell how much of their range a set's 16-bit files use
 Problems = dict[int, str]  # row -> a message that names the file and the cause
 # Threads are enough, since the decoders release the interpreter's lock.
 THREADS = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
@@ -29,15 +32,18 @@ def _attempt(
     results: dict[int, Result] = {}
     problems: Problems = {}
 
-    def share(first: int) -> None:
+    def shard(first: int) -> None:
         for row in rows[first::THREADS]:
             try:
                 results[row] = work(row)
             except BadImage as error:
                 problems[row] = str(error)
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(share, range(THREADS)))
+    if len(rows) <= 1:
+        shard(0)
+    else:
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(shard, range(THREADS)))
     return dict(sorted(results.items())), problems
 
 
@@ -48,7 +54,7 @@ class ImageHeaders:
     headers: dict[int, Header]
 
     @classmethod
-    def of(cls, paths: Sequence[Path]) -> "ImageHeaders":
+    def of(cls, paths: Sequence[ImageLike]) -> "ImageHeaders":
         headers = {}
         for start in range(0, len(paths), 1024):  # in parts, so that Ctrl-C is heard
             rows = range(len(paths))[start : start + 1024]
@@ -76,6 +82,10 @@ class ImageHeaders:
     def all_floats(self) -> bool:
         return all(header.dtype.kind == "f" for header in self.headers.values())
 
+    @property
+    def rows_of_16_bits(self) -> list[int]:
+        return [row for row, header in self.headers.items() if header.dtype == np.uint16]
+
     def stored_size(self, needed: Size) -> Size:
         """No larger than the run needs, nor than nineteen in twenty of the images are."""
         sizes = [(header.height, header.width) for header in self.headers.values()]
@@ -96,12 +106,59 @@ def _widen(image: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class Decoder:
     """Behaves as the array would, but decodes on each read."""
 
-    paths: Sequence[Path]
+    paths: Sequence[ImageLike]
     size: Size
     channels: int
     bands: tuple[int, ...] | None
     dtype: np.dtype
     any_range: bool = False  # Floats keep their values, which integers in 0-1 may not match.
+    nodata: bool = True  # whether to fill in a TIFF's no-data value
+    depth: Depth = Depth()
+
+    @classmethod
+    def for_set(
+        cls,
+        paths: Sequence[ImageLike],
+        headers: ImageHeaders,
+        size: Size,
+        bands: tuple[int, ...] | None,
+        nodata: bool = True,
+        check_depth: bool = True,
+    ) -> Self:
+        """To train at `size`. Where bit depths clash, the rarer kind of file is the one refused."""
+        layout = headers.stored_size(size), len(bands) if bands else headers.bands
+        decoder = cls(paths, *layout, bands, headers.dtype, headers.all_floats, nodata)
+        deep, count = headers.rows_of_16_bits, len(headers.headers)
+        if not check_depth or len(deep) in (0, count):
+            return decoder
+        others, peaks = "the set's other images", decoder._sample_peaks(deep)
+        if is_narrow(peaks) and 2 * len(deep) >= count:
+            return replace(decoder, depth=Depth(others, only_16_bits=True))
+        return replace(decoder, depth=Depth.full_range(others, peaks))
+
+    @classmethod
+    def for_run(
+        cls,
+        config: dict[str, Any],
+        paths: Sequence[ImageLike],
+        bands: tuple[int, ...] | None,
+        nodata: bool = True,
+        mean: Sequence[float] = (),
+    ) -> Self:
+        """To read new images as a run read its own. Its `mean` stands in if it has no "peaks"."""
+        headers, others = ImageHeaders.of(paths), "the model's training images"
+        layout = tuple(config["stored_size"]), config["channels"]
+        decoder = cls(paths, *layout, bands, headers.dtype, config["any_range"], nodata)
+        if config["dtype"] == "uint16":
+            peaks = config.get("peaks") or (0, 2 * max(mean, default=0), 1)
+            return replace(decoder, depth=Depth.like_16_bit(others, peaks))
+        peaks = decoder._sample_peaks(headers.rows_of_16_bits)
+        return replace(decoder, depth=Depth.full_range(others, peaks))
+
+    def _sample_peaks(self, rows: Sequence[int]) -> Peaks:
+        sample = rows[:: len(rows) // DEPTH_SAMPLE + 1]
+        peaks, _ = _attempt(lambda row: peak_of(self._read(self.paths[row])), sample)
+        return summarise(list(peaks.values()))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,29 +175,40 @@ class Decoder:
 
     def decode(self, rows: np.ndarray) -> tuple[np.ndarray, Problems]:
         """The pixels of the rows that can be read, and why the others cannot."""
-        images, problems = _attempt(lambda at: self._read(self.paths[rows[at]]), range(len(rows)))
+        images, problems = _attempt(lambda at: self._fitted(rows[at]), range(len(rows)))
         pixels = np.array(list(images.values()), self.dtype).reshape(-1, *self.shape[1:])
         return pixels, {int(rows[at]): problems[at] for at in sorted(problems)}
 
-    def _read(self, path: Path) -> np.ndarray:
-        image = read_image(path, self.size, self.bands)
-        if image.shape[2] != self.channels:
-            raise BadImage(
-                f"{path} has {image.shape[2]} bands, and the model takes {self.channels}"
-            )
-        is_float = image.dtype.kind == "f"
-        if self.any_range and not is_float:
-            raise BadImage(f"{path} has {image.dtype} pixels, and the model was trained on floats")
-        if is_float and not self.any_range and np.abs(image - 0.5).max() > 1:
-            raise BadImage(
-                f"{path} has float pixels from {image.min():g} to {image.max():g}, and the model's "
-                "other images are in 0-1: scale it, or save it as integers like them"
-            )
+    def _read(self, image: ImageLike) -> np.ndarray:
+        bands = self.bands
+        # No tag marks an array's last band as transparency, so it is data if the model takes it.
+        if isinstance(image, np.ndarray) and image.shape[2:] == (self.channels,):
+            bands = bands or tuple(range(self.channels))
+        return read_image(image, self.size, bands, self.nodata)
+
+    def _fitted(self, row: int) -> np.ndarray:
+        image = self._read(self.paths[row])
+        if cause := self._misfit(image):
+            raise BadImage(f"{name_of(self.paths[row])} {cause}")
         return _widen(image, self.dtype)
 
+    def _misfit(self, image: np.ndarray) -> str | None:
+        if image.shape[2] != self.channels:
+            return f"has {image.shape[2]} bands, and the model takes {self.channels}"
+        is_float = image.dtype.kind == "f"
+        if self.any_range and not is_float:
+            return f"has {image.dtype} pixels, and the model was trained on floats"
+        if is_float and not self.any_range and np.abs(image - 0.5).max() > 1:
+            return (
+                f"has float pixels from {image.min():g} to {image.max():g}, and the model's "
+                "other images are in 0-1: scale it, or save it as integers like them"
+            )
+        return self.depth.misfit(image)
+
     def chunks(self, notes: dict[str, Any], runtime: Runtime) -> Iterator[np.ndarray]:
-        """Every readable image. `notes` gets the problems, and a checksum of all the pixels."""
+        """Every readable image. `notes` gets the problems, the pixels' checksum and their peaks."""
         notes.update(problems=[], checksum=0)
+        peaks: list[float] = []
         step = int(np.clip(CHUNK_BYTES // np.prod(self.shape[1:]), THREADS, 8 * THREADS))
         with runtime.bar("decoding", len(self)) as bar:
             for start in range(0, len(self), step):
@@ -148,8 +216,10 @@ class Decoder:
                 pixels, problems = self.decode(rows)
                 notes["problems"] += problems.items()
                 notes["checksum"] = zlib.crc32(pixels.tobytes(), notes["checksum"])
+                peaks += map(peak_of, pixels) if self.dtype == np.uint16 else []
                 bar.update(len(rows))
                 yield pixels
+        notes["peaks"] = summarise(peaks) if peaks else None
 
 
 @dataclass(frozen=True)
@@ -161,6 +231,7 @@ class Pixels:
     problems: Problems
     digest: str  # of the pixels themselves, so the same on every machine
     any_range: bool
+    peaks: Peaks | None = None  # of 16-bit pixels. A run stores them, to judge new files' depth.
 
 
 def file_stamp(path: Path) -> tuple[Any, ...]:
@@ -171,22 +242,44 @@ def file_stamp(path: Path) -> tuple[Any, ...]:
     return str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
-    layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
-    key = key_of("pixels", [file_stamp(path) for path in decoder.paths], decoder.bands, layout)
+def _cached(
+    decoder: Decoder, paths: Sequence[Path], runtime: Runtime
+) -> tuple[np.ndarray, dict[str, Any]]:
+    how = replace(decoder, paths=())
+    key = key_of("pixels", list(map(file_stamp, paths)), how)
     needed = int(np.prod(decoder.shape)) * decoder.dtype.itemsize
-    array: np.ndarray | Decoder | None
-    try:
-        array, notes = cached_array(key, needed, lambda notes: decoder.chunks(notes, runtime))
-    except NoRoom as error:
-        runtime.log(f"note: decoding on the fly, which is slower: {error}")
-        array, notes = None, {}
-        for _ in decoder.chunks(notes, runtime):  # Bad files are still named before training.
-            pass
+    is_old = entry_path(key).is_dir()
+    array, notes = cached_array(key, needed, lambda notes: decoder.chunks(notes, runtime))
+    if is_old and notes["problems"]:
+        # The cause may have passed, as low memory does, and decoders do not always say which it is.
+        failed = [row for row, _ in notes["problems"]]
+        recovered, problems = _attempt(lambda row: len(decoder._fitted(row)), failed)
+        if not recovered:
+            return array, notes | {"problems": sorted(problems.items())}
+        remove_entry(entry_path(key))
+        return cached_array(key, needed, lambda notes: decoder.chunks(notes, runtime))
+    return array, notes
+
+
+def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
+    """Files go through the cache. Images that are in memory have no stamp, and stay in memory."""
+    paths = [Path(path) for path in decoder.paths if isinstance(path, Path | str)]
+    array: np.ndarray | Decoder | None = None
+    notes: dict[str, Any] = {}
+    if len(paths) < len(decoder):
+        array = np.concatenate(list(decoder.chunks(notes, runtime)))
+    else:
+        try:
+            array, notes = _cached(decoder, paths, runtime)
+        except NoRoom as error:
+            runtime.log(f"note: decoding on the fly, which is slower: {error}")
+            for _ in decoder.chunks(notes, runtime):  # Bad files are still named before training.
+                pass
     problems = dict(notes["problems"])
     files = np.setdiff1d(np.arange(len(decoder)), list(problems))
     if array is None:
         array = replace(decoder, paths=[decoder.paths[file] for file in files])
-    return Pixels(
-        array, files, problems, key_of(notes["checksum"], len(files), layout), decoder.any_range
-    )
+    layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
+    digest = key_of(notes["checksum"], len(files), layout)
+    peaks = notes["peaks"] and tuple(notes["peaks"])
+    return Pixels(array, files, problems, digest, decoder.any_range, peaks)

@@ -1,3 +1,4 @@
+import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -9,6 +10,7 @@ from PIL import Image
 
 from podium.data.cache import NoRoom, cache_folder, cached_array, entry_path
 from podium.data.pixels import Decoder, ImageHeaders, load_pixels
+from podium.data.readers import Photo
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +28,7 @@ def test_the_oldest_entry_makes_room_and_stays_readable_while_mapped():
     for path in (entry_path("second"), *entry_path("second").iterdir()):
         os.utime(path, (0, 0))
     store("third", 3)
-    assert sorted(path.name for path in cache_folder().iterdir()) == [
-        "podium-first",
-        "podium-third",
-    ]
+    assert sorted(cache_folder().iterdir()) == [entry_path("first"), entry_path("third")]
     assert (second == 2).all() and np.array_equal(store("first", 9), first)
     with pytest.raises(NoRoom, match="PODIUM_CACHE_GB"):
         store("huge", 4, 2_000_000)
@@ -73,3 +72,33 @@ def test_mixed_depths_keep_their_brightness_and_bad_files_get_no_row(
     assert isinstance(pixels.array, Decoder) == (limit == "0")
     assert pixels.files.tolist() == [0, 2] and "missing.png" in pixels.problems[1]
     assert pixels.array[np.array([1, 0])][:, 0, 0].tolist() == [[1001] * 3, [65535, 13107, 0]]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (MemoryError(), "is too large for the free memory"),
+        (OSError(errno.EIO, "Input/output error"), "cannot be read: Input/output error"),
+        (PermissionError(errno.EACCES, "Permission denied", "b.png"), "cannot be opened"),
+        (RuntimeError("allocation failed"), "allocation failed"),
+    ],
+)
+def test_a_passing_failure_is_not_kept_as_the_files(tmp_path, cpu, monkeypatch, error, cause):
+    paths = [tmp_path / name for name in ("a.png", "b.png", "broken.png")]
+    Image.new("RGB", (4, 4), "red").save(paths[0])
+    Image.new("L", (4, 4), 9).save(paths[1])
+    paths[2].write_text("no image")
+    decoder, decode = Decoder(paths, (4, 4), 3, None, np.dtype("uint8")), Photo.decode
+
+    def fail_on_grey(self, *args):
+        if self.stored.grey:
+            raise error
+        return decode(self, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Photo, "decode", fail_on_grey)
+        assert cause in load_pixels(decoder, cpu).problems[1]
+    pixels = load_pixels(decoder, cpu)
+    assert list(pixels.problems) == [2] and (pixels.array[1] == 9).all()
+    monkeypatch.delattr(Decoder, "chunks")  # A file that stays bad does not undo the cache.
+    assert load_pixels(decoder, cpu).problems == pixels.problems

@@ -1,7 +1,10 @@
 import struct
+import subprocess
+import sys
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -9,11 +12,13 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from podium.data.decode import MAX_BANDS, BadImage, probe, read_image
+from podium.data.decode import MAX_BANDS, BadImage, configure_decoders, probe, read_image
+from tests.helpers import ROOT
 
 RNG = np.random.default_rng(0)
 RGB = RNG.integers(0, 256, (18, 24, 3), dtype=np.uint8)
 DEEP = RNG.integers(0, 65536, (18, 24, 13), dtype=np.uint16)
+HEIC = Path(__file__).with_name("files") / "turned.heic"
 
 
 def check(path, expected, tolerance=0):
@@ -144,7 +149,7 @@ def test_a_missing_band_names_both_counts(tmp_path):
     [
         (b"", "is empty"),
         (b"<html>Not found</html>", "is not an image"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "is a HEIC"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "is truncated"),
         (b"\xff\xd8\xff\xe0\0", "is truncated"),
         (None, "cannot be opened"),
     ],
@@ -168,6 +173,7 @@ def test_nan_is_refused_only_in_the_chosen_bands(tmp_path):
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "WEBP", "GIF", "BMP", "AVIF"])
 def test_a_cut_file_is_refused_in_silence(tmp_path, form, capfd, caplog):
+    configure_decoders()
     path = tmp_path / "a"
     Image.fromarray(RGB).save(path, form)
     whole = path.read_bytes()
@@ -179,7 +185,9 @@ def test_a_cut_file_is_refused_in_silence(tmp_path, form, capfd, caplog):
     assert capfd.readouterr() == ("", "") and not caplog.records
 
 
-def test_limits_are_checked_on_the_header(tmp_path):
+def test_limits_are_checked_on_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 89_478_485)  # Pillow's own
+
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
@@ -211,3 +219,116 @@ def test_threads_get_their_own_pixels(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         means = list(pool.map(lambda path: read_image(path, (8, 8)).mean(), paths))
     assert means == list(range(40))
+
+
+def test_a_heic_photo_is_turned_upright_once(tmp_path):
+    """The file holds four fields, 96x64, with a quarter turn both in its container and in EXIF."""
+    fields = np.array([[(220, 30, 30), (30, 220, 30)], [(30, 30, 220), (220, 220, 220)]])
+    assert probe(HEIC)[:3] == (96, 64, 3)
+    assert np.abs(read_image(HEIC)[24::48, 16::32] - np.rot90(fields, -1)).max() < 8
+    assert read_image(HEIC, (10, 20)).shape == (10, 20, 3)
+    (tmp_path / "cut.heic").write_bytes(HEIC.read_bytes()[:-40])
+    with pytest.raises(BadImage, match=r"cut\.heic is truncated"):
+        read_image(tmp_path / "cut.heic")
+
+
+def test_importing_and_reading_change_nothing_in_the_process():
+    script = f"""
+import logging, sys, types, warnings, numpy
+from PIL import Image
+
+def state():
+    levels = [logging.getLogger(name).level for name in ("tifffile", "imagecodecs")]
+    return Image.MAX_IMAGE_PIXELS, list(warnings.filters), levels, "HEIF" in Image.OPEN
+
+before = state()
+sys.modules["podium"] = types.ModuleType("podium")
+sys.modules["podium"].__path__ = [{str(ROOT)!r}]
+from podium.data.decode import configure_decoders, read_image
+read_image({str(HEIC)!r})
+assert state() == before
+configure_decoders()
+assert state() != before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def raster(path, pixels, nodata, **options):
+    options = {"photometric": "minisblack", "planarconfig": "contig"} | options
+    tifffile.imwrite(path, pixels, extratags=[(42113, "s", 0, nodata)], **options)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mark", "text"),
+    [
+        ("float32", -9999, "-9999"),
+        ("float32", np.nan, "nan"),
+        ("float32", np.finfo("f4").min, "-3.40282e+38"),
+        ("float64", np.finfo("f8").min, "-1.7976931348623157e+308"),
+        ("int16", -32768, "-32768,0"),
+        ("uint16", 65535, "65535"),
+        ("uint8", 0, "0"),
+    ],
+)
+def test_no_data_takes_its_bands_mean_before_resizing(tmp_path, dtype, mark, text):
+    pixels = np.tile(np.array([[[10, 100]], [[30, 140]]], dtype), (8, 16, 1))
+    pixels[:, :5] = mark
+    path = raster(tmp_path / "a.tif", pixels, text)
+    filled = read_image(path)
+    assert (filled[:, :5] == (20, 120)).all() and (filled[:, 5:] == pixels[:, 5:]).all()
+    assert np.abs(read_image(path, (2, 3)) - np.array([20, 120])).max() <= 1  # the stripes
+    if dtype[0] != "f":
+        assert (read_image(path, nodata=False) == pixels).all()
+
+
+def test_no_data_spares_colours_and_transparency_and_cannot_be_all(tmp_path):
+    path, pixels = tmp_path / "a.tif", np.array([[(200, 0, 0), (0, 0, 0), (0, 0, 100)]], np.uint8)
+    raster(path, pixels, "0", photometric="rgb")
+    assert read_image(path).tolist() == [[[200, 0, 0], [100, 0, 50], [0, 0, 100]]]
+    raster(path, np.dstack([pixels, np.uint8([[255, 0, 255]])]), "0", photometric="rgb")
+    assert read_image(path).tolist() == [[[200, 0, 0], [255] * 3, [0, 0, 100]]]
+    raster(path, np.uint16([[(7, 0, 0), (0, 9, 0)]]), "0")  # Deeper bands each have their own.
+    assert read_image(path).tolist() == [[[7, 9, 0]] * 2]
+    with pytest.raises(BadImage, match=r"a\.tif holds only its no-data value, 0"):
+        read_image(raster(path, pixels * 0, "0"))
+
+
+@pytest.mark.parametrize("size", [None, (7, 11)])
+@pytest.mark.parametrize(
+    ("array", "form"),
+    [(array, "PNG") for array in (RGB, RGB[..., 0], RGB[..., :2], RGB[..., 0] > 99)]
+    + [(np.dstack([RGB, RGB[::-1, :, 0]]), "PNG"), (DEEP[..., 0], "PNG")]
+    + [(DEEP[..., 0].astype(">u2"), "TIFF"), (RGB[..., 0] / np.float32(7), "TIFF")]
+    + [(DEEP[..., 0].astype("i4") - 9999, "TIFF")],
+)
+def test_an_image_in_memory_reads_as_its_file_does(tmp_path, array, form, size):
+    array, image = array.copy(), Image.fromarray(array)
+    before = array.copy()
+    image.save(tmp_path / "a", form)
+    expected = read_image(tmp_path / "a", size)
+    for given in (array, image, str(tmp_path / "a")):
+        pixels = read_image(given, size)
+        assert pixels.dtype == expected.dtype and np.array_equal(pixels, expected)
+        pixels[:] = 0
+    assert np.array_equal(array, before) and np.array_equal(image, before)
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_an_opened_image_is_turned_as_its_file_is_and_left_alone(tmp_path, form):
+    path, exif = tmp_path / "a", Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(RGB).resize((240, 180)).save(path, form, exif=exif.tobytes())
+    with Image.open(path) as image, Image.open(path) as untouched:
+        assert np.array_equal(read_image(image, (20, 12)), read_image(path, (20, 12)))
+        assert np.array_equal(image, untouched)
+        assert np.array_equal(read_image(image), read_image(path))  # now loaded
+        assert image.getexif() == untouched.getexif()
+
+
+def test_a_masked_array_is_filled_and_other_things_are_refused():
+    assert (read_image(np.ma.masked_equal([[2.0, -9999.0, 4.0]], -9999))[0, 1] == 3).all()
+    with pytest.raises(BadImage, match=r"the array has shape \(1, 18, 24, 3\)"):
+        read_image(RGB[None])
+    with pytest.raises(BadImage, match="not list"):
+        read_image([[1, 2]])
