@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from podium.data.formats.voc import read_voc
+from podium.data.formats.annotations import AnnotationOptions, read_annotations
 from podium.utils.box_ops import iou
 from tests.helpers import cli, history, read_csv, read_json
 
@@ -45,11 +45,13 @@ def test_the_shared_trunk_learns_every_class(detector):
 
 
 def test_detect_gives_pixels_of_the_upright_image(voc, detector, tmp_path, fails):
-    truth = read_voc(voc, "val")
+    truth = read_annotations(AnnotationOptions(data=voc, train_list="val"))
     exif = Image.Exif()
     exif[0x0112] = 6
     (tmp_path / "in").mkdir()
-    sideways = Image.open(truth.paths[1]).resize((192, 144)).transpose(Image.Transpose.ROTATE_90)
+    sideways = (
+        Image.open(truth.files.paths[1]).resize((192, 144)).transpose(Image.Transpose.ROTATE_90)
+    )
     sideways.save(tmp_path / "in/turned.jpg", exif=exif, quality=95)
     (tmp_path / "in/broken.jpg").touch()
     assert "broken.jpg" in fails(
@@ -82,7 +84,7 @@ def test_catnet_goes_through_all_its_stages(voc, tmp_path):
 def test_mistakes_are_named(voc, photos, trained, detector, tmp_path, fails):
     flags = "train-detector", "--output-dir", tmp_path, *SHARED
     assert "has no cat, only box, disc" in fails(*flags, "--data", voc, "--classes", "cat")
-    assert "not in the VOC layout" in fails(*flags, "--data", photos)
+    assert "holds no VOC XML" in fails(*flags, "--data", photos)
     assert "both lists have" in fails(*flags, "--data", voc, "--test-list", "train")
     assert "is a classification run" in fails("detect", trained, "--data", photos)
     assert "is a detection run" in fails("predict", detector, "--data", photos)

@@ -13,7 +13,7 @@ from ...utils.options import Options, Size, option
 from ..dataset import ImageSet, decode_files, open_images
 from ..formats.annotations import AnnotationOptions, list_annotated_files
 from ..formats.base import DataOptions
-from ..formats.voc import Objects
+from ..formats.objects import Objects
 from ..pixels import ImageHeaders
 from ..splits import Split, SplitOptions, describe_splits, find_families, make_splits
 from .proposals import Proposals, SearchOptions

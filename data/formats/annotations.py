@@ -1,59 +1,286 @@
-"""What --data holds for a detector: files, their objects, and their splits."""
+"""What --data holds for a detector, in any format: files, their objects, and their splits."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from ...utils.errors import UserError, require, some_of
 from ...utils.options import Options, option
 from ..dataset import Files
-from .voc import Objects, has_split, read_voc
+from ..decode import BadImage, probe
+from . import coco, voc, yolo
+from .layouts import Layout, Tree, role_of
+from .names import composed
+from .objects import Entry, Objects, Rotated, Units, check_objects
+
+Format = Literal["voc", "yolo", "coco"]
+FORMATS = "VOC XML, YOLO labels or COCO JSON"
 
 
 @dataclass(frozen=True)
 class AnnotationOptions(Options):
-    data: Path | None = option(None, "a folder in the PASCAL VOC layout, or one above it")
+    data: Path | None = option(None, f"a folder with {FORMATS}; or a data.yaml or COCO file")
+    data_format: Format | None = option(None, "which to read, where a folder has several")
+    image_dir: Path | None = option(None, "VOC and COCO: where the images are, if not under --data")
+    encoding: str | None = option(None, "that of text files, if not UTF-8, UTF-16 or cp1252")
     classes: tuple[str, ...] | None = option(None, "what to detect (default: every class)")
-    train_list: str = option("train", "the list in ImageSets/Main to train and validate on")
-    test_list: str | None = option(None, "the list scored once at the end (default: val, if any)")
-    skip_bad: bool = option(False, "carry on without images that are unreadable")
+    train_list: str = option("train", "the list, folder or file of the data's own to train on")
+    val_list: str | None = option(None, "the one to validate on (default: val, if any)")
+    test_list: str | None = option(None, "the one scored once at the end (default: test, if any)")
+    own_splits: bool = option(
+        True, "validate on val and score test; if not, score val and hold out others", neutral=False
+    )
+    rare_strata: bool = option(
+        False, "hold out images of each class for validation, rare ones first", neutral=False
+    )
+    box_units: Units | None = option(
+        None, "corners are pixels of the image, or of its stated size, or 0-1", neutral="pixels"
+    )
+    rotated: Rotated | None = option(
+        None, "take the upright box around a rotated one, or ignore its angle", neutral="ignore"
+    )
+    name_case: Literal["merge", "keep"] | None = option(
+        None, "whether names such as Cat and cat are one class or two", neutral="keep"
+    )
+    skip_bad: bool = option(False, "carry on without bad boxes, and unreadable or missing files")
+
+
+@dataclass(frozen=True)
+class Annotations:
+    files: Files  # Its classes and targets are the strata for the validation split.
+    objects: list[Objects]  # of each file, and of every class
+    classes: tuple[str, ...]  # those to detect
+    unreadable: list[str]  # why each unusable file was left out
+    notes: list[str]  # for the user
+    class_ids: dict[str, int]  # YOLO's or COCO's own number for each class
+
+
+def _formats(tree: Tree) -> list[Format]:
+    """The formats that a folder holds, the likeliest first."""
+    signs: list[tuple[Format, object]] = [
+        ("voc", voc.standard_sets(tree)),
+        ("yolo", yolo.yaml_files(tree)),
+        ("coco", coco.coco_files(tree)),
+        ("voc", any(map(voc.is_voc, tree.files(".xml")))),
+        ("yolo", yolo.has_labels(tree)),
+    ]
+    return list(dict.fromkeys(name for name, sign in signs if sign))
+
+
+def is_detection_data(path: Path) -> bool:
+    if path.is_file():
+        suffix = path.suffix.lower()
+        return suffix in (".yaml", ".yml") or (suffix == ".json" and coco.is_coco(path))
+    return path.is_dir() and bool(_formats(Tree(path)))
+
+
+def find_layout(options: AnnotationOptions) -> Layout:
+    if options.data is None:
+        raise UserError(f"pass --data: a folder with {FORMATS}")
+    data, suffix = options.data.absolute(), options.data.suffix.lower()
+    require(data.exists(), f"{options.data} is not a folder or a file")
+    tree = Tree(data if data.is_dir() else data.parent, options.encoding)
+    images = Tree(options.image_dir.absolute()) if options.image_dir else tree
+    if data.is_file():
+        if suffix in (".yaml", ".yml"):
+            return yolo.find_yolo(tree, data)
+        require(suffix == ".json", f"{data} is not a data.yaml or a COCO file: pass its folder")
+        beside = images.images or tree.root.name.lower() not in ("annotations", "annotation")
+        return coco.find_coco([data], tree, images if beside else Tree(tree.root.parent))
+
+    formats = _formats(tree)
+    chosen = options.data_format or next(iter(formats), None)
+    require(chosen in formats, f"{options.data} holds no {options.data_format or FORMATS}")
+    if chosen == "voc":
+        layout = voc.find_voc(tree, images, options.own_splits)
+    elif chosen == "coco":
+        layout = coco.find_coco(coco.coco_files(tree), tree, images)
+    else:
+        found = yolo.yaml_files(tree)
+        require(len(found) < 2, f"{data} has several YAML files; pass one of {some_of(found)}")
+        layout = yolo.find_yolo(tree, next(iter(found), None))
+    if len(formats) > 1 and not options.data_format:
+        layout.notes.append(f"{data} holds {some_of(formats)}; {chosen} is read (--data-format)")
+    return layout
+
+
+def _choose_splits(layout: Layout, options: AnnotationOptions) -> dict[str, list[Entry]]:
+    """The entries of "train" and, where there are any, of "val" and "test". None is shared."""
+    names = list(layout.splits)
+
+    @cache
+    def read(name: str) -> list[Entry]:
+        require(
+            name in names,
+            f"{options.data} has no split '{name}'. Its splits are {some_of(names, 12)}: "
+            "name them with --train-list, --val-list and --test-list",
+        )
+        return layout.splits[name]()
+
+    def named_as(role: str | None) -> str | None:
+        found = [role] if role in names else [name for name in names if role_of(name) == role]
+        return found[0] if len(found) == 1 and (options.own_splits or role in names) else None
+
+    train = options.train_list
+    if train == "train":
+        only = names[0] if len(names) == 1 else train
+        unnamed = None if "train" in map(role_of, names) else named_as(None)
+        train = named_as("train") or named_as("trainval") or unnamed or only
+    require(read(train), f"the split '{train}' of {options.data} has no images")
+    chosen = {"train": train}
+
+    def hold_out(role: str, typed: str | None, found: str | None = None) -> None:
+        """A split that was found, and not typed, is passed over if it has nothing new."""
+        name = typed or found
+        if name is None or role in chosen or (not typed and name in chosen.values()):
+            return
+        entries = read(name)
+        require(entries or not typed, f"the split '{name}' of {options.data} has no images")
+        if not typed and options.own_splits and not _is_labelled(entries):
+            layout.notes.append(f"the split '{name}' is not labelled, and is not used")
+            return
+        for other in chosen.values():
+            paths = {entry.path for entry in read(other)}
+            shared = sorted(entry.id for entry in entries if entry.path in paths)
+            if not typed and len(shared) == len(entries):
+                layout.notes.append(f"the split '{name}' is part of '{other}', and is not used")
+                return
+            require(
+                not shared,
+                f"both lists have {some_of(shared)}: the images of '{name}' must be new, "
+                f"and not in '{other}'",
+            )
+        chosen[role] = name
+
+    hold_out("val", options.val_list)
+    hold_out("test", options.test_list, named_as("test") if options.own_splits else None)
+    if layout.val_is_test or not options.own_splits:
+        hold_out("test", None, named_as("val"))
+    if options.own_splits:
+        hold_out("val", None, named_as("val"))
+    return {role: read(chosen[role]) for role in ("train", "val", "test") if role in chosen}
+
+
+def _is_labelled(entries: list[Entry]) -> bool:
+    """Not so for a contest's test images, which come with no boxes or with only a few files."""
+    lacking = sum(bool(entry.fault and not entry.source) for entry in entries)
+    has_boxes = any(entry.boxes or (entry.fault and entry.source) for entry in entries)
+    return has_boxes and 2 * lacking <= len(entries)
+
+
+def _spelled_alike(objects: list[Objects], options: AnnotationOptions) -> Callable[[str], str]:
+    """Refuses names that differ only by case or, if asked, maps each to its commonest spelling."""
+    spellings = defaultdict(list)
+    for name, _ in Counter(str(name) for each in objects for name in each.names).most_common():
+        spellings[composed(name).casefold()].append(name)
+    twins = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    require(
+        options.name_case or not twins,
+        f"some class names differ only by case: {some_of(twins)}. Pass --name-case merge if each "
+        "pair is one class, or --name-case keep if it is two",
+    )
+    if options.name_case != "merge":
+        return str
+    return lambda name: spellings.get(composed(name).casefold(), [name])[0]
+
+
+def _strata(
+    objects: list[Objects], origins: np.ndarray, classes: tuple[str, ...], rare: bool
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """Names for the strata, and each image's stratum: its rarest class, or whether it has any."""
+    train = origins == "train"
+    if not rare:
+        lacks = np.array([not len(each.named(*classes).names) for each in objects])
+        kinds = ("images with the classes", "images without them")
+        return kinds[: 1 + lacks[train].any()], lacks.astype(int)
+    if "val" in origins:
+        return ("the training split",), np.zeros(len(objects), int)
+    present = [set(each.names[~each.difficult].tolist()) & set(classes) for each in objects]
+    counts = Counter(name for row in np.flatnonzero(train) for name in present[row])
+    rarest = [min(names, key=lambda n: (counts[n], n), default="background") for names in present]
+    names, strata = np.unique(np.array(rarest)[train], return_inverse=True)
+    targets = np.zeros(len(objects), int)
+    targets[train] = strata
+    return tuple(names.tolist()), targets
+
+
+def _check_entries(
+    parts: dict[str, list[Entry]], options: AnnotationOptions, notes: list[str]
+) -> tuple[list[tuple[str, Entry, Objects]], list[str]]:
+    """The split, entry and objects of each usable image, and why each other one is not usable."""
+    rows, unreadable, bad_boxes = [], [], []
+    for origin, entries in parts.items():
+        for entry in entries:
+            try:
+                if entry.fault:
+                    raise BadImage(entry.fault)
+                header = probe(entry.path)
+            except BadImage as error:
+                unreadable.append(str(error))
+                continue
+            objects, faults = check_objects(entry, header, options.box_units, options.rotated)
+            rows.append((origin, entry, objects))
+            bad_boxes += faults
+    require(
+        rows and rows[0][0] == "train",
+        f"no image of the training split can be read:{_lines(unreadable)}",
+    )
+    counts = Counter(entry.path for _, entry, _ in rows)
+    twice = [entry.source or entry.id for _, entry, _ in rows if counts[entry.path] > 1]
+    require(not twice, f"an image is annotated more than once, by {some_of(twice)}")
+    if bad_boxes:
+        count, named = f"{len(bad_boxes)} box(es) are bad", _lines(bad_boxes)
+        require(options.skip_bad, f"{count}; mend them, or pass --skip-bad:{named}")
+        notes.append(f"{count}, and are left out:{named}")
+    return rows, unreadable
+
+
+def _lines(problems: list[str], most: int = 20) -> str:
+    rest = [f"and {len(problems) - most} more"] if len(problems) > most else []
+    return "".join(f"\n  {line}" for line in problems[:most] + rest)
+
+
+def read_annotations(options: AnnotationOptions) -> Annotations:
+    layout = find_layout(options)
+    parts, notes = _choose_splits(layout, options), layout.notes
+    rows, unreadable = _check_entries(parts, options, notes)
+    origins, entries = np.array([row[0] for row in rows]), [row[1] for row in rows]
+    spell = _spelled_alike([row[2] for row in rows], options)
+    objects = [replace(o, names=np.array(list(map(spell, o.names)), str)) for _, _, o in rows]
+
+    train = [each for each, origin in zip(objects, origins, strict=True) if origin == "train"]
+    names = sorted({str(name) for each in train for name in each.names})
+    classes = tuple(dict.fromkeys(map(spell, options.classes or names)))
+    require(classes, f"the training split has no annotated objects{_lines(notes)}")
+    for name in options.classes or ():
+        require(
+            any((~each.named(spell(name)).difficult).any() for each in train),
+            f"the training split has no {name}, only {some_of(names, 20)}",
+        )
+
+    used = {entry.path for part in parts.values() for entry in part}
+    if unused := [path for path in layout.images if path not in used]:
+        why = "have no annotation, or are in no split that is used"
+        notes.append(f"{len(unused)} image(s) {why}, and are left out: {some_of(unused, 3)}")
+    if bare := [entry.id for entry in entries if not entry.source]:
+        why = "have no label file, and count as background"
+        notes.append(f"{len(bare)} image(s) {why}: {some_of(bare, 3)}")
+    unseen = sorted({str(name) for each in objects for name in each.names} - set(names))
+    if unseen and not options.classes:
+        notes.append(f"the training split has no {some_of(unseen)}: not learned, and not scored")
+    kinds, strata = _strata(objects, origins, classes, options.rare_strata)
+    ids, paths = [entry.id for entry in entries], [entry.path for entry in entries]
+    files = Files(ids, paths, kinds, strata, origins, None)
+    return Annotations(files, objects, classes, unreadable, notes, layout.class_ids)
 
 
 def list_annotated_files(
     options: AnnotationOptions,
 ) -> tuple[Files, list[Objects], tuple[str, ...], list[str]]:
-    if options.data is None:
-        raise UserError("pass --data: a folder in the PASCAL VOC layout")
-    train = read_voc(options.data, options.train_list)
-    parts = {"train": train}
-    if options.test_list or has_split(options.data, "val"):
-        test = read_voc(options.data, options.test_list or "val")
-        shared = sorted(set(train.ids) & set(test.ids))
-        if options.test_list or len(shared) < len(test):  # `trainval` leaves nothing to test on
-            require(not shared, f"both lists have {some_of(shared)}: a test image must be new")
-            parts["test"] = test
-    classes = tuple(dict.fromkeys(options.classes or train.class_names))
-    require(classes, f"the list '{options.train_list}' has no annotated objects")
-    for name in classes:
-        require(
-            any((~objects.named(name).difficult).any() for objects in train.objects)
-            or not options.classes,
-            f"the list '{options.train_list}' has no {name}, only {some_of(train.class_names, 20)}",
-        )
-    unreadable = [reason for part in parts.values() for reason in part.skipped]
-    objects = [each for part in parts.values() for each in part.objects]
-    # The split is stratified by whether an image holds any of the classes.
-    holds = np.array([len(each.named(*classes).names) > 0 for each in objects])
-    kinds = ("images with the classes", "images without them")[
-        : 1 + (not holds[: len(train)].all())
-    ]
-    files = Files(
-        [name for part in parts.values() for name in part.ids],
-        [path for part in parts.values() for path in part.paths],
-        kinds,
-        (~holds).astype(int),
-        np.array([origin for origin, part in parts.items() for _ in part.ids]),
-        None,
-    )
-    return files, objects, classes, unreadable
+    found = read_annotations(options)
+    return found.files, found.objects, found.classes, found.unreadable

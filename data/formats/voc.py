@@ -1,187 +1,172 @@
-"""Reads the PASCAL VOC layout: JPEGImages/, Annotations/ and the lists in ImageSets/Main/."""
+"""Reads PASCAL VOC: an XML file an image, in VOC's own folders or lying any other way."""
 
+import math
 import re
-import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
-
-from ...utils.errors import UserError, require, some_of
-from ..decode import BadImage, probe, starts_like_image
-from .tables import read_text
+from ...utils.errors import require, some_of
+from .layouts import Layout, Tree, by_role, image_fault, read_lines, role_of, spelling
+from .names import NameIndex, has_image_suffix
+from .objects import Box, Entry, around, centred, number
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SECOND_COLUMN = re.compile(r"\s+(1|0|-1)$")  # of a class's list: present, difficult, absent
 
 
-@dataclass(frozen=True)
-class Objects:
-    """Everything annotated in one image."""
-
-    boxes: np.ndarray  # [M, 4] float32, as fractions of the image
-    names: np.ndarray  # [M] str
-    difficult: np.ndarray  # [M] bool
-
-    def named(self, *names: str) -> "Objects":
-        rows = np.isin(self.names, names)
-        return Objects(self.boxes[rows], self.names[rows], self.difficult[rows])
+def is_voc(path: Path) -> bool:
+    """By its first tag, so that a damaged annotation is still taken for one, and named."""
+    with path.open("rb") as file:
+        return bool(re.search(rb"<annotation[\s>/]", file.read(2048).replace(b"\0", b"")))
 
 
-@dataclass(frozen=True)
-class VocSplit:
-    """An entry an image, in the order of the split's list."""
-
-    ids: list[str]
-    paths: list[Path]
-    objects: list[Objects]
-    skipped: list[str]  # why each unreadable image was left out
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def class_names(self) -> list[str]:
-        return sorted({str(name) for objects in self.objects for name in objects.names})
+def standard_sets(tree: Tree) -> list[Path]:
+    """The folders that hold both Annotations/ and JPEGImages/, such as VOCdevkit/VOC2012."""
+    folders = {above for path in {xml.parent for xml in tree.files(".xml")} for above in _up(path)}
+    sets = {folder.parent for folder in folders if folder.name == "Annotations"}
+    found = [s for s in sorted(sets) if s.is_relative_to(tree.root) and (s / "JPEGImages").is_dir()]
+    return found[:1] if tree.root in found else found
 
 
-def has_split(root: Path, split: str) -> bool:
-    return split in _split_names(find_year(root))
+def _up(folder: Path) -> list[Path]:
+    return [folder, *folder.parents]
 
 
-def read_voc(root: Path, split: str) -> VocSplit:
-    """Reads ImageSets/Main/<split>.txt; with no lists at all, "train" is every annotated image."""
-    year = find_year(root)
-    splits = _split_names(year)
+def find_voc(tree: Tree, images: Tree, own_splits: bool = True) -> Layout:
+    """The splits are the lists in ImageSets/Main, or else other lists, or else folders."""
+    sets = standard_sets(tree)
+    roles = {role_of(tree.name(folder)) for folder in sets} - {None}
     require(
-        split in splits,
-        f"{_list_path(year, split)} does not exist; the splits are: {some_of(splits) or 'none'}",
+        len(sets) < 2 or len(roles) == len(sets),
+        f"{tree.root} holds several VOC sets; name one of {some_of(sets)}",
     )
-    annotations = _files_by_id(year / "Annotations", "*.[xX][mM][lL]")
-    listed = _list_path(year, split)
-    ids = _read_ids(listed, set(annotations)) if listed.is_file() else sorted(annotations)
-    require(ids, f"the split '{split}' of {year} has no images")
-    xml_paths = _one_file_each(ids, annotations, year / "Annotations")
-    image_paths = _one_file_each(ids, _images_by_id(year / "JPEGImages"), year / "JPEGImages")
+    if len(sets) == 1:
+        pictures = Tree(sets[0] / "JPEGImages") if images is tree else images
+        tree = tree if sets[0] == tree.root else replace(tree, root=sets[0])
+        files = _Files(replace(tree, root=sets[0] / "Annotations"), pictures, standard=True)
+    else:
+        files = _Files(tree, images, standard=False)
+    main = [path for path in tree.files(".txt") if path.parent.match("ImageSets/Main")]
+    lists = {path.stem: path for path in main if len(sets) < 2}
+    if own_splits and not lists and len(sets) < 2:
+        lists = tree.split_lists()
+    if lists:
+        names = sorted(lists, key=lambda name: ("_" in name, name))  # class lists last
+        listed = {name: partial(files.read_list, lists[name]) for name in names}
+        return Layout(dict(listed), files.images.images, val_is_test=True)
+    paths = [files.xml[name] for name in sorted(files.xml)]
+    groups = by_role(paths, files.tree.root) if own_splits else {"train": paths}
+    return Layout(
+        {name: partial(files.read_all, group) for name, group in groups.items()},
+        files.images.images,
+    )
 
-    voc = VocSplit(ids=[], paths=[], objects=[], skipped=[])
-    for image_id, image_path, xml_path in zip(ids, image_paths, xml_paths, strict=True):
+
+@dataclass(frozen=True)
+class _Files:
+    """Pairs annotations with images."""
+
+    tree: Tree
+    images: Tree
+    standard: bool  # Annotations/ID.xml goes with JPEGImages/ID.*, and with nothing else.
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for path in self.images.images:
+            found[self.images.name(path.with_suffix(""))].append(path)
+        return dict(found)
+
+    @cached_property
+    def xml(self) -> dict[str, Path]:
+        """The annotations by id. Any XML file that is named like an image counts as one."""
+        stems = {path.stem for path in self.images.images}
+        return {
+            self.tree.name(path.with_suffix("")): path
+            for path in self.tree.files(".xml")
+            if self.standard or path.stem in stems or is_voc(path)
+        }
+
+    def read_all(self, paths: list[Path]) -> list[Entry]:
+        return [self.read(path) for path in paths]
+
+    def read_list(self, path: Path) -> list[Entry]:
+        ids = list(self.xml)
+        index, entries = NameIndex(ids), {}
+        for line in map(spelling, read_lines(path, self.tree.encoding)):
+            # A line such as "photo 1" may be a whole id.
+            name = line if line in self.xml else SECOND_COLUMN.sub("", line)
+            found = index.find(line) or index.find(name)
+            if not found and (has_image_suffix(name) or name.endswith(".xml")):  # a file's path
+                found = index.find(Path(name).stem)
+            if len(found) == 1:
+                entries[ids[found[0]]] = self.read(self.xml[ids[found[0]]])
+            else:
+                count = "several annotations" if found else "no annotation"
+                fault = f"{path} lists {name}, which has {count} in {self.tree.root}"
+                entries[name] = Entry(name, self.images.root / name, fault=fault)
+        return list(entries.values())
+
+    def read(self, path: Path) -> Entry:
+        name = self.tree.name(path.with_suffix(""))
         try:
-            header = probe(image_path)  # the size in the XML is often wrong
-        except BadImage as error:
-            voc.skipped.append(str(error))
-            continue
-        voc.ids.append(image_id)
-        voc.paths.append(image_path)
-        voc.objects.append(read_objects(xml_path, header.height, header.width, header.turned))
-    reasons = "".join(f"\n  {reason}" for reason in voc.skipped)
-    require(voc.ids, f"no image of the split '{split}' can be read:{reasons}")
-    return voc
+            annotation = ElementTree.parse(path).getroot()
+        except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+            return Entry(name, path, str(path), fault=f"{path} cannot be read as XML: {error}")
+        if annotation.tag != "annotation":
+            return Entry(name, path, str(path), fault=f"{path} is not a VOC <annotation>")
+        found = self._find_images(path, name, annotation.findtext("filename", ""))
+        height, width = (number(annotation.findtext(f"size/{s}")) for s in ("height", "width"))
+        objects = enumerate(annotation.findall("object"), start=1)
+        return Entry(
+            name,
+            found[0] if found else path,
+            str(path),
+            [_read_box(element, f"{path}, object {at}") for at, element in objects],
+            stated=(round(height), round(width)),
+            first_pixel=1,
+            fault=image_fault(found, f"{name} in {self.images.root}", path),
+        )
+
+    @cached_property
+    def _beside_images(self) -> set[Path]:
+        """The folders that hold annotations together with their images."""
+        return {path.parent for name, path in self.xml.items() if name in self._by_stem}
+
+    def _find_images(self, path: Path, name: str, filename: str) -> list[Path]:
+        if self.standard or name in self._by_stem:
+            return self._by_stem.get(name, [])
+        # <filename> comes second, since it goes stale when files are renamed.
+        find = partial(self.images.find_images, near=name)
+        found = find(path.stem) or find(spelling(filename).rpartition("/")[2])
+        if path.parent in self._beside_images:  # A namesake in another folder is another image.
+            return [image for image in found if image.parent == path.parent]
+        return found
 
 
-def read_objects(path: Path, height: int, width: int, turned: bool = False) -> Objects:
-    """One annotation's objects, for an image of that upright size, which EXIF may have turned."""
+def _read_box(element: ElementTree.Element, where: str) -> Box:
+    """The object's own box, not that of a <part>."""
+    name = element.findtext("name", "").strip()
+    if not name:
+        return Box(where, fault="it has no <name>")
+    degrees = number(element.findtext("attributes/attribute[name='rotation']/value"))  # CVAT's
+    shapes = {child.tag for child in element}
     try:
-        annotation = ElementTree.parse(path).getroot()
-    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
-        raise UserError(f"{path} cannot be read as XML: {error}") from error
-    require(annotation.tag == "annotation", f"{path} is not a VOC <annotation>")
-
-    stated = [annotation.findtext(f"size/{side}", "").strip() for side in ("height", "width")]
-    require(
-        not (turned and height != width and stated == [str(width), str(height)]),
-        f"{path} was drawn on the sideways pixels of an image that its EXIF tag turns upright: "
-        "remove that tag, or annotate the upright picture",
-    )
-    boxes, names, difficult = [], [], []
-    for number, element in enumerate(annotation.findall("object"), start=1):
-        where = f"{path}, object {number}"
-        names.append(element.findtext("name", "").strip())
-        require(names[-1], f"{where}: it has no <name>")
-        boxes.append(_read_box(element, height, width, where))
-        difficult.append(element.findtext("difficult", "").strip().lower() in ("1", "true"))
-    return Objects(
-        np.array(boxes, np.float32).reshape(-1, 4), np.array(names, str), np.array(difficult, bool)
-    )
-
-
-def _read_box(element: ElementTree.Element, height: int, width: int, where: str) -> np.ndarray:
-    try:  # the object's own <bndbox>, not one of a <part>
-        corners = np.array([float(element.findtext(f"bndbox/{tag}", "")) for tag in CORNERS])
-    except ValueError as error:
-        raise UserError(f"{where}: <bndbox> needs the numbers {', '.join(CORNERS)}") from error
-    # VOC counts pixels from 1, and a box includes its last pixel.
-    box = ((corners - [1, 1, 0, 0]) / [width, height, width, height]).clip(0, 1)
-    require(
-        (box[2:] > box[:2]).all(),
-        f"{where}: the box {corners.tolist()} is empty, or outside the {width}x{height} image",
-    )
-    return box
-
-
-def find_year(root: Path) -> Path:
-    """The one folder at or below `root` that holds Annotations/, such as VOCdevkit/VOC2012."""
-    require(root.is_dir(), f"{root} is not a folder")
-    years = _years(root, depth=4)
-    require(years, f"{root} is not in the VOC layout: there is no Annotations folder under it")
-    require(len(years) == 1, f"{root} holds several VOC sets; name one of {some_of(years)}")
-    return years[0]
-
-
-def _years(folder: Path, depth: int) -> list[Path]:
-    if (folder / "Annotations").is_dir():
-        return [folder]
-    children = [child for child in sorted(folder.glob("*/")) if not _is_junk(child.name)]
-    return [year for child in children for year in _years(child, depth - 1)] if depth else []
-
-
-def _is_junk(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _list_path(year: Path, split: str) -> Path:
-    return year / "ImageSets" / "Main" / f"{split}.txt"
-
-
-def _split_names(year: Path) -> list[str]:
-    names = [path.stem for path in year.glob("ImageSets/Main/[!.]*.txt")]
-    return sorted(names, key=lambda name: ("_" in name, name)) or ["train"]  # class lists last
-
-
-def _read_ids(path: Path, annotated: set[str]) -> list[str]:
-    text = read_text(path)
-    lines = [_spelling(line.strip()) for line in text.splitlines() if line.strip()]
-    # A line such as "photo 1" may be a whole id.
-    ids = [line if line in annotated else SECOND_COLUMN.sub("", line) for line in lines]
-    return list(dict.fromkeys(ids))
-
-
-def _spelling(image_id: str) -> str:
-    return unicodedata.normalize("NFC", image_id).replace("\\", "/")
-
-
-def _files_by_id(folder: Path, pattern: str) -> dict[str, list[Path]]:
-    files = defaultdict(list)
-    for path in sorted(folder.rglob(pattern)):
-        inner = path.relative_to(folder)
-        if not any(map(_is_junk, inner.parts)) and not path.is_dir():
-            files[_spelling(str(inner.with_suffix("")))].append(path)
-    return dict(files)
-
-
-def _images_by_id(folder: Path) -> dict[str, list[Path]]:
-    files = _files_by_id(folder, "*")
-    for image_id, paths in files.items():
-        if len(paths) > 1:  # labelling programs leave x.xml or x.txt beside x.jpg
-            files[image_id] = list(filter(starts_like_image, paths)) or paths
-    return files
-
-
-def _one_file_each(ids: list[str], files: dict[str, list[Path]], folder: Path) -> list[Path]:
-    missing = [image_id for image_id in ids if image_id not in files]
-    require(not missing, f"{folder} has no file for {some_of(missing)}")
-    twins = [path.name for image_id in ids if len(files[image_id]) > 1 for path in files[image_id]]
-    require(not twins, f"{folder} has several files for one id: {some_of(twins)}")
-    return [files[image_id][0] for image_id in ids]
+        if "bndbox" not in shapes and "robndbox" in shapes:  # roLabelImg's, in radians
+            tags = "cx", "cy", "w", "h", "angle"
+            *box, angle = (float(element.findtext(f"robndbox/{tag}", "")) for tag in tags)
+            corners, degrees = centred(*box), math.degrees(angle)
+        elif "bndbox" not in shapes and "polygon" in shapes:
+            points = [e.text for e in element.iterfind("polygon//*") if e.tag[0] in "xy"]
+            corners = around(points)
+        else:
+            corners = [float(element.findtext(f"bndbox/{tag}", "")) for tag in CORNERS]
+            for tag in ("rotation", "angle", "bndbox/rotation", "bndbox/angle"):
+                degrees = degrees or number(element.findtext(tag))
+    except ValueError:
+        return Box(where, fault=f"<bndbox> needs the numbers {', '.join(CORNERS)}")
+    difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+    return Box(where, name, corners, difficult, degrees)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...data.cache import key_of
 from ...data.detection.dataset import DetectionSet, DetectorOptions
 from ...data.detection.proposals import Proposals, are_boxes
-from ...data.formats.voc import Objects
+from ...data.formats.objects import Objects
 from ...data.loader import Loader
 from ...data.samplers import balanced, shuffle
 from ...data.transforms.pipeline import resize

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from threadpoolctl import threadpool_limits
 
 from podium.data.detection.selective_search import selective_search
-from podium.data.formats.voc import read_voc
+from podium.data.formats.annotations import AnnotationOptions, read_annotations
 from podium.utils.box_ops import iou
 from podium.utils.errors import UserError, require
 
@@ -40,10 +40,11 @@ METHODS = {
 
 def photos_with(classes, root, split):
     """The path and boxes of each photo that holds such an object, difficult ones aside."""
-    voc = read_voc(root, split)
+    voc = read_annotations(AnnotationOptions(data=root, train_list=split))
     wanted = [objects.named(*classes) for objects in voc.objects]
     boxes = [objects.boxes[~objects.difficult] for objects in wanted]
-    photos = [(path, true) for path, true in zip(voc.paths, boxes, strict=True) if len(true)]
+    rows = zip(voc.files.paths, boxes, voc.files.origins, strict=True)
+    photos = [(path, true) for path, true, origin in rows if len(true) and origin == "train"]
     require(photos, f"no image of '{split}' holds any of: {', '.join(classes)}")
     return photos
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from podium.data.detection.dataset import DetectionSet, DetectorOptions
-from podium.data.formats.voc import Objects
+from podium.data.formats.objects import Objects
 from podium.models.detection import crops, regions
 from podium.models.detection.postprocess import select_detections, suppress_twice
 from podium.utils.box_ops import decode, iou, roi_align
