@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ...utils.errors import require
+from ...utils.evaluation.coco_scores import GroundTruth
 from ...utils.options import Size
 from ..decode import Header
 
@@ -30,6 +31,19 @@ class Objects:
         return replace(
             self, boxes=self.boxes[rows], names=self.names[rows], difficult=self.difficult[rows]
         )
+
+
+def ground_truth(objects: Sequence[Objects], classes: Sequence[str]) -> GroundTruth:
+    """The objects of these classes in one or more images, as the scores take them."""
+    kept, index = [each.named(*classes) for each in objects], {n: k for k, n in enumerate(classes)}
+    return GroundTruth(
+        np.repeat(np.arange(len(kept)), [len(each.names) for each in kept]),
+        np.array([index[name] for each in kept for name in each.names], int),
+        np.concatenate([each.boxes for each in kept]),
+        np.concatenate([each.difficult for each in kept]),
+        np.array([each.size for each in kept]),
+        classes,
+    )
 
 
 class Box(NamedTuple):

@@ -98,6 +98,22 @@ def mean_scores(classes: Mapping[str, ClassScore]) -> dict[str, float]:
     )
 
 
+def best_threshold(classes: Mapping[str, ClassScore]) -> tuple[float, float] | None:
+    """The lowest score to keep for the best mean F1 over classes, and that F1. None with no hit."""
+    curves = [score for score in classes.values() if score.objects]
+    if not any(score.recall.any() for score in curves):
+        return None
+    candidates = np.unique(np.concatenate([score.thresholds for score in curves]))[::-1]
+    mean_f1 = np.zeros(len(candidates))
+    for score in curves:
+        f1 = 2 * score.precision * score.recall / (score.precision + score.recall).clip(1e-12)
+        kept = np.searchsorted(-score.thresholds, -candidates, side="right")
+        mean_f1 += np.append(0, f1)[kept] / len(curves)
+    best = mean_f1.argmax()
+    # Halfway to the next score, which leaves a margin for new images and for rounding.
+    return float(np.append(candidates, 0)[best : best + 2].mean()), float(mean_f1[best])
+
+
 def match(
     boxes: np.ndarray, true_boxes: np.ndarray, difficult: np.ndarray, min_iou: float
 ) -> np.ndarray:

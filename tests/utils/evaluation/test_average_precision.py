@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import precision_recall_curve
 
-from podium.utils.evaluation.average_precision import Detections, Outcome, score_class
+from podium.utils.evaluation.average_precision import (
+    Detections,
+    Outcome,
+    best_threshold,
+    score_class,
+)
 
 TRUE, FALSE, IGNORED = Outcome.TRUE, Outcome.FALSE, Outcome.IGNORED
 LEFT, RIGHT, CORNER = [0, 0, 0.4, 0.5], [0.6, 0, 1, 0.5], [0.9, 0.9, 1, 1]
@@ -127,3 +132,14 @@ def test_agrees_with_a_naive_loop_and_scikit_learn(seed):
     each_tenth = [precision[10 * hits >= tenth * objects].max(initial=0) for tenth in range(11)]
     assert result.ap == pytest.approx(np.mean(each_object))
     assert result.ap_11_point == pytest.approx(np.mean(each_tenth))
+
+
+def test_the_best_threshold_lies_below_the_last_detection_worth_keeping():
+    truth = [[(LEFT, False), (RIGHT, False)]]
+    one = score([(0, 0.9, LEFT), (0, 0.8, CORNER), (0, 0.6, RIGHT), (0, 0.2, CORNER)], truth)
+    other = score([(0, 0.7, LEFT), (0, 0.5, CORNER)], truth[:1])
+    empty = score([(0, 0.65, LEFT)], [[]])
+    assert best_threshold({"one": one}) == pytest.approx((0.4, 0.8))
+    both = best_threshold({"one": one, "other": other, "empty": empty})
+    assert both == pytest.approx((0.55, (0.8 + 2 / 3) / 2))
+    assert best_threshold({"missed": score([(0, 0.9, CORNER)], truth), "empty": empty}) is None
