@@ -22,7 +22,11 @@ def photos_only(listed: Folder, options: DataOptions) -> tuple[Folder, list[str]
         "pass --label-pattern or --class-level, but not both",
     )
     if options.class_level == AS_IT_LIES:
-        return listed, []
+        # The runs that resume with this level never saw a folder with one of these files.
+        outputs = [f for f in listed.others if f.endswith(("/detections.csv", "/find-lr.json"))]
+        hidden = tuple(file.rpartition("/")[0] + "/" for file in outputs)
+        left = [file for file in listed.files if file.startswith(hidden)]
+        return listed.without(set(left)), _left_out(listed, left, "lie beside Podium's output")
     masks = find_masks(listed.root, listed.files)
     photos = listed.without(masks)
     shown = some_of([file for file in listed.files if file in masks], 3)

@@ -384,3 +384,9 @@ def test_a_bad_pattern_is_explained(make, options, message):
 def test_predict_takes_every_image_of_a_folder_without_plain_labels(make, files):
     make(files)
     assert (sorted(images(".").ids), images(".").labels) == (sorted(files.split()), None)
+
+
+def test_level_0_reads_what_older_runs_were_trained_on(make):
+    trained = "train/a/1.png train/a/1_mask.png train/a/test/2.png train/unlabeled/3.png"
+    make(f"{trained} test/a/4.png dev/a/5.png train/b/6.png train/b/detections.csv")
+    assert ids(class_level=0) == {"train": trained, "test": "test/a/4.png"}
