@@ -175,17 +175,17 @@ def _is_labelled(entries: list[Entry]) -> bool:
 
 def _spelled_alike(objects: list[Objects], options: AnnotationOptions) -> Callable[[str], str]:
     """Refuses names that differ only by case or, if asked, maps each to its commonest spelling."""
+    if options.name_case == "keep":
+        return str
     spellings = defaultdict(list)
-    for name, _ in Counter(str(name) for each in objects for name in each.names).most_common():
-        spellings[composed(name).casefold()].append(name)
+    for name, _ in Counter(composed(str(n)) for each in objects for n in each.names).most_common():
+        spellings[name.casefold()].append(name)
     twins = [" and ".join(names) for names in spellings.values() if len(names) > 1]
     require(
         options.name_case or not twins,
         f"some class names differ only by case: {some_of(twins)}. Pass --name-case merge if each "
         "pair is one class, or --name-case keep if it is two",
     )
-    if options.name_case != "merge":
-        return str
     return lambda name: spellings.get(composed(name).casefold(), [name])[0]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...utils.errors import UserError, require
 from .layouts import Layout, Tree, image_fault, spelling
+from .names import composed
 from .objects import Box, Entry, around, number
 
 
@@ -53,7 +54,11 @@ def category_ids(content: dict[str, Any]) -> dict[str, Any]:
     """Each class's id. Roboflow repeats a name as an unused supercategory, so used ids win."""
     used = {str(item.get("category_id")) for item in content["annotations"]}
     categories = sorted(content["categories"], key=lambda category: str(category["id"]) in used)
-    return {str(category["name"]).strip(): category["id"] for category in categories}
+    return {_name(category): category["id"] for category in categories}
+
+
+def _name(category: dict[str, Any]) -> str:
+    return "" if category["name"] is None else composed(str(category["name"]).strip())
 
 
 def find_coco(paths: list[Path], tree: Tree, images: Tree) -> Layout:
@@ -75,7 +80,7 @@ def _read(path: Path, images: Tree, class_ids: dict[str, int]) -> list[Entry]:
     for name, value in category_ids(content).items():
         class_ids.setdefault(name, value)  # The training split is read first.
     # Ids are compared as text, since converters mix 7 and "7".
-    names = {str(item["id"]): str(item["name"]).strip() for item in content["categories"]}
+    names = {str(item["id"]): _name(item) for item in content["categories"]}
     boxes = defaultdict(list)
     for at, item in enumerate(content["annotations"], start=1):
         where = f"{path}, annotation {item.get('id', at)}"
@@ -103,7 +108,9 @@ def _read(path: Path, images: Tree, class_ids: dict[str, int]) -> list[Entry]:
 def _read_box(item: dict[str, Any], names: dict[str, str], where: str) -> Box:
     name = names.get(str(item.get("category_id")))
     if not name:
-        return Box(where, fault=f"the category {item.get('category_id')} is not in 'categories'")
+        return Box(
+            where, fault=f"the category {item.get('category_id')} has no name in 'categories'"
+        )
     try:
         if any(item.get("bbox") or ()) or not item.get("segmentation"):
             x, y, width, height = map(float, item["bbox"])

@@ -11,22 +11,24 @@ import yaml
 
 from ...utils.errors import UserError, require, some_of
 from .layouts import IMAGE_FOLDER, Layout, Tree, by_role, image_fault, read_lines, role_of, spelling
+from .names import composed
 from .objects import Box, Entry, around, centred
 from .tables import read_text
 
 NAME_FILES = re.compile(r"(classes|labels)\.txt|.*\.(names|labels)", re.IGNORECASE)
 _LINE = re.compile(rb"\W*\d+(\.0*)?([ \t,]+[-+.\de]+){4}", re.IGNORECASE)
+_KEY = re.compile(rb"(?:^|[\r\n])\W*(\w+)\W?\s*:")
+_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _NOTHING = ("", "~", "null", "None")
 
 
 def yaml_files(tree: Tree) -> list[Path]:
-    """The YAML files that name a training split. Those nearest to the root hide the others."""
-    found = [
-        path
-        for path in tree.files(".yaml", ".yml")
-        if re.search(rb"(?m)^\W*train\W*:", raw := path.read_bytes().replace(b"\0", b""))
-        and re.search(rb"(?m)^\W*(names|nc)\W*:", raw)
-    ]
+    """The YAML files that describe a data set. Those nearest to the root hide the others."""
+    found = []
+    for path in tree.files(".yaml", ".yml"):
+        keys = set(_KEY.findall(path.read_bytes().replace(b"\0", b"")))
+        if keys & {b"names", b"nc"} and (b"train" in keys or path.stem in ("data", "dataset")):
+            found.append(path)
     depth = min((len(path.parts) for path in found), default=0)
     found = [path for path in found if len(path.parts) == depth]
     return [path for path in found if path.stem == "data"] or found
@@ -47,16 +49,18 @@ def find_yolo(tree: Tree, settings: Path | None) -> Layout:
     config = _read_yaml(settings, tree.encoding) if settings else {}
     names = _class_names(config, settings, tree)
     labels = _Labels(tree, names, keypoints="kpt_shape" in config)
-    layout = Layout({}, tree.images, {name: k for k, name in names.items()}, labels.notes)
-    if settings is None:
+    layout = Layout({}, tree.images, {composed(name): k for k, name in names.items()}, labels.notes)
+    if not names:
+        layout.notes.append("no data.yaml or classes.txt names the classes, so numbers stand in")
+    given = {role_of(key): value for key, value in config.items() if key.lower() in _SPLIT_KEYS}
+    values = {str(role): _as_list(value) for role, value in given.items() if _as_list(value)}
+    if settings is None or not values:
         for name, path in tree.split_lists().items():
             layout.splits[name] = partial(labels.read_places, [path])
         for name, images in ({} if layout.splits else by_role(tree.images, tree.root)).items():
             layout.splits[name] = partial(labels.read_images, images)
         return layout
 
-    given = {role_of(key): value for key, value in config.items() if key.lower() in _SPLIT_KEYS}
-    values = {str(role): _as_list(value) for role, value in given.items() if _as_list(value)}
     require("train" in values, f"{settings} does not say where 'train' is")
     # Ultralytics demands a `val`, so authors point it at their test images. Choosing
     # checkpoints on those would flatter the test score.
@@ -73,9 +77,6 @@ def find_yolo(tree: Tree, settings: Path | None) -> Layout:
         else:
             layout.splits[role] = partial(labels.read_places, list(filter(None, places)))
     return layout
-
-
-_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 
 
 def _as_list(value: Any) -> list[str]:
@@ -178,7 +179,8 @@ class _Labels:
             for labels in ("labels", "Labels", "annotations", folders[at].replace("image", "label"))
         ]
         candidates += [image.with_name(name), image.parent / "labels" / name]
-        path = next(filter(os.path.isfile, candidates), None)
+        spelled = (path.with_suffix(suffix) for path in candidates for suffix in (".txt", ".TXT"))
+        path = next(filter(os.path.isfile, spelled), None)
         if path is None:
             return entry
         try:

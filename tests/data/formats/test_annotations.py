@@ -241,6 +241,20 @@ def test_a_bad_yaml_file_is_named(tmp_path, text, cause):
         read(yolo(tmp_path, data_yaml=text))
 
 
+def test_files_as_other_systems_save_them(tmp_path):
+    yolo(tmp_path, data_yaml=data_yaml(names="[dog, cafe\u0301]").replace("\n", "\r"))
+    (tmp_path / "train/labels/c.txt").rename(tmp_path / "train/labels/c.TXT")
+    found = read(tmp_path)
+    assert as_truth(found)["train"]["c"] == [("caf\u00e9", 1, 2, 4, 8)]
+    assert found.class_ids == {"dog": 0, "caf\u00e9": 1}
+
+
+def test_a_yaml_file_may_hold_only_names_and_nameless_classes_are_announced(tmp_path):
+    assert as_truth(read(yolo(tmp_path, data_yaml="names: [dog, cat]"))) == TRUTH
+    found = read(yolo(tmp_path, data_yaml=""))
+    assert found.classes == ("0", "1") and "numbers stand in" in found.notes[0]
+
+
 def edit_coco(root, change):
     path = coco(root) / "train/_annotations.coco.json"
     change(content := json.loads(path.read_text()))
@@ -266,7 +280,8 @@ def test_coco_crowds_polygons_and_ids_as_text(tmp_path):
         ("images", {"width": 80}, "states a size of 80x20"),
         ("images", {"id": 7}, "two of its 'images' the same id"),
         ("images", {"file_name": "c.jpg"}, "annotated more than once"),
-        ("annotations", {"category_id": 5}, "category 5 is not in"),
+        ("annotations", {"category_id": 5}, "category 5 has no name"),
+        ("categories", {"name": None}, "category 18 has no name"),
         ("annotations", {"bbox": [1, 2, 3]}, "needs a bbox"),
         ("annotations", {"attributes": {"rotation": 30}}, "rotated by 30"),
     ],
