@@ -82,10 +82,11 @@ def is_detection_data(path: Path) -> bool:
 def find_layout(options: AnnotationOptions) -> Layout:
     if options.data is None:
         raise UserError(f"pass --data: a folder with {FORMATS}")
-    data, suffix = options.data.absolute(), options.data.suffix.lower()
-    require(data.exists(), f"{options.data} is not a folder or a file")
+    data, suffix = options.data, options.data.suffix.lower()
+    require(data.exists(), f"{data} is not a folder or a file")
+    data = data.resolve() if data.is_dir() else data.parent.resolve() / data.name
     tree = Tree(data if data.is_dir() else data.parent, options.encoding)
-    images = Tree(options.image_dir.absolute()) if options.image_dir else tree
+    images = Tree(options.image_dir.resolve()) if options.image_dir else tree
     if data.is_file():
         if suffix in (".yaml", ".yml"):
             return yolo.find_yolo(tree, data)

@@ -15,6 +15,8 @@ from .objects import Entry
 from .tables import read_text
 
 IMAGE_FOLDER = re.compile(r"image|img|photo|picture", re.IGNORECASE)
+# Clutter, and what `detect` writes: its guesses must not pass for annotations.
+_NOT_DATA = re.compile(r"\.|__MACOSX|detections\.(coco|results|yolo)")
 _ROLE = re.compile(
     r"(?<![a-z])(?:(?P<trainval>train[-_ ]?val)|(?P<train>train(?:ing)?)"
     r"|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))(?:set|data|images)?(?![a-z])"
@@ -66,15 +68,15 @@ class Tree:
 
     @cached_property
     def _by_suffix(self) -> dict[str, list[Path]]:
-        files, seen = defaultdict(list), set()
+        files = defaultdict(list)
         for folder, children, names in os.walk(self.root, followlinks=True):
-            if (real := Path(folder).resolve()) in seen:  # a link to what has been listed
-                children.clear()
+            path = Path(folder)
+            if path.is_symlink() and any(map(path.samefile, path.absolute().parents)):
+                children.clear()  # a link that leads back up
                 continue
-            seen.add(real)
-            children[:] = sorted(c for c in children if c[0] != "." and c != "__MACOSX")
-            for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
-                files[path.suffix.lower()].append(path)
+            children[:] = sorted(name for name in children if not _NOT_DATA.match(name))
+            for file in (path / name for name in sorted(names) if not _NOT_DATA.match(name)):
+                files[file.suffix.lower()].append(file)
         return files
 
     def files(self, *suffixes: str) -> list[Path]:

@@ -123,13 +123,14 @@ def check_objects(
             )
             corners = _enclose(corners, box.degrees, size)
         clipped = corners.clip(0, 1)
-        shown = f"{box.where}: the box {np.round(box.corners, 4).tolist()}"
-        if units == "fractions" and (corners > 2).any():
-            faults.append(f"{shown} is not in fractions of the image (see --box-units)")
-        elif not (np.isfinite(corners).all() and (clipped[2:] > clipped[:2]).all()):
-            faults.append(f"{shown} is empty, or outside the {size[1]}x{size[0]} image")
-        else:
+        if units == "fractions" and corners.max() > 2:
+            cause = "is not in fractions of the image (see --box-units)"
+        elif np.isfinite(corners).all() and (clipped[2:] > clipped[:2]).all():
             good.append(box._replace(corners=clipped))
+            continue
+        else:
+            cause = f"is empty, or outside the {size[1]}x{size[0]} image"
+        faults.append(f"{box.where}: the box {np.round(box.corners, 4).tolist()} {cause}")
     objects = Objects(
         np.array([box.corners for box in good], np.float32).reshape(-1, 4),
         np.array([box.name for box in good], str),

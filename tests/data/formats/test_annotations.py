@@ -255,6 +255,13 @@ def test_a_yaml_file_may_hold_only_names_and_nameless_classes_are_announced(tmp_
     assert found.classes == ("0", "1") and "numbers stand in" in found.notes[0]
 
 
+def test_links_and_roundabout_paths(tmp_path):
+    data = yolo(tmp_path / "pets", data_yaml=data_yaml())
+    (data / "train/up").symlink_to(data)
+    found = read(data / "train/../data.yaml")
+    assert as_truth(found) == TRUTH and len(found.notes) == 1
+
+
 def edit_coco(root, change):
     path = coco(root) / "train/_annotations.coco.json"
     change(content := json.loads(path.read_text()))
