@@ -1,9 +1,7 @@
-"""The loops: `train_one_epoch`, `infer`, and `fit`, which takes a model through its stages."""
+"""The one training loop: `train_one_epoch`, `evaluate`, and `fit`, which runs a list of stages."""
 
 import math
-import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,116 +11,143 @@ import torch
 from torch import Tensor, nn
 
 from .data.cache import NoRoom
+from .data.epoch import Epoch
 from .data.loader import Loader
-from .data.samplers import plan_steps
 from .models.fuse import fuse_conv_bn
+from .models.inference import infer
 from .models.network import Network
 from .utils.distributed import Runtime
 from .utils.interrupts import interrupts
 from .utils.run import Run
 from .utils.training.checkpoint import Checkpoint
+from .utils.training.losses import Criterion
 from .utils.training.lr_finder import has_blown_up
-from .utils.training.optim import Diverged, Updater
+from .utils.training.meter import Meter
+from .utils.training.optim import Diverged, Optimizer
 from .utils.training.stage import Stage
-from .utils.training.state import TrainState, describe_epoch, seed_of
+from .utils.training.state import TrainState, describe_epoch
 from .utils.training.tensorboard import TensorBoardLogger
 
-CHECK_STEPS = 25  # The host reads the loss, and so waits for a GPU, only this often.
-SHOWN_IMAGES = 16
+LOG_EVERY = 25  # steps. Reading the loss waits for the GPU, so it is done only this often.
+LOGGED_IMAGES = 16
 
 
 def train_one_epoch(
     model: nn.Module,
+    criterion: Criterion,
+    optimizer: Optimizer,
+    schedule: Callable[[float], float],
+    batches: Epoch,
+    meter: Meter,
+) -> None:
+    """`schedule` gives the scale of the lr at a fraction of the epoch."""
+    runtime = batches.runtime
+    model.train()
+    for batch in batches:
+        if batch.starts_step:
+            optimizer.begin(schedule(batch.step / len(batches)))
+        with runtime.sync_gradients(model, batch.ends_step):
+            with runtime.autocast():
+                outputs = model(batch.inputs, *batch.context, start=batches.first_group)
+            losses = criterion(outputs.float(), batch.targets)  # a value for each image
+            optimizer.backward(losses["loss"].sum() * batch.weight)
+        meter.update(batch.positions, losses)
+        if batch.ends_step:
+            optimizer.step()
+            meter.step()
+            if (batch.step + 1) % LOG_EVERY == 0 or batch.step + 1 == len(batches):
+                meter.log(optimizer.check(meter.recent_losses()), optimizer.lrs)
+
+
+def evaluate(model: Network, stage: Stage, loader: Loader) -> tuple[dict[str, float], Tensor]:
+    """The stage's scores on validation, and the outputs that they come from."""
+    outputs = infer(fuse_conv_bn(model), loader, stage.val_rows)
+    if not outputs.isfinite().all():
+        raise Diverged(loader.runtime)
+    scores = stage.score(outputs, stage.val_rows)
+    return {name: value for name, value in scores.items() if math.isfinite(value)}, outputs
+
+
+def fit(model: Network, stages: Sequence[Stage], loader: Loader, run: Run, seed: int) -> TrainState:
+    """Train from where the run's checkpoint stands, and leave the best weights in the model."""
+    checkpoint = Checkpoint(run, model, TrainState.at_start(seed, len(loader)))
+    state, log = checkpoint.state, run.runtime.log
+    for stage in stages:
+        log(f"stage {stage.describe(list(model.groups))}")
+    if state.total_steps:
+        log(f"continuing after {len(state.history)} epoch(s) and {state.step} step(s)")
+    logger = TensorBoardLogger(run, state.total_steps)
+    with checkpoint.saved_at_end():
+        for stage in stages[state.stage :]:
+            stage_loader = cache_frozen_features(model, stage, stages, loader)
+            fit_stage(model, stage, stage_loader, checkpoint, logger)
+    model.load_state_dict(checkpoint.best)
+    return state
+
+
+def fit_stage(
+    model: Network, stage: Stage, loader: Loader, checkpoint: Checkpoint, logger: TensorBoardLogger
+) -> None:
+    runtime, state = loader.runtime, checkpoint.state
+    if stage.mine and state.rows is None:
+        state.rows = torch.from_numpy(stage.mine(infer(fuse_conv_bn(model), loader, stage.rows)))
+    if state.epoch == 0:
+        runtime.seed(state.seed)
+        samples = loader.images(state.indices(stage)[:LOGGED_IMAGES], stage.augmented)
+        logger.images(f"samples/{stage.name}", samples, state.total_steps + 1)
+    wrapped, optimizer = start_stage(model, stage, runtime)
+    checkpoint.attach(optimizer)
+    while not state.stage_is_over(stage):
+        run_epoch(wrapped, optimizer, stage, loader, state, logger)
+        scores, outputs = (
+            evaluate(optimizer.scored, stage, loader) if len(stage.val_rows) else ({}, None)
+        )
+        with interrupts.holding():
+            record = checkpoint.end_epoch(stage, scores, outputs)
+            logger.epoch(record, state.total_steps)
+            runtime.log(describe_epoch(record, state, stage))
+    with interrupts.holding():
+        checkpoint.end_stage()
+
+
+def start_stage(
+    model: Network, stage: Stage, runtime: Runtime
+) -> tuple[nn.Module, Optimizer[Network]]:
+    model.freeze(stage.base_lrs)
+    return runtime.wrap(model), Optimizer(
+        model, stage.lr_groups(model.groups), stage.optim, runtime
+    )
+
+
+def run_epoch(
+    model: nn.Module,
+    optimizer: Optimizer,
     stage: Stage,
     loader: Loader,
-    updater: Updater,
-    progress: TrainState,
-    board: TensorBoardLogger,
+    state: TrainState,
+    logger: TensorBoardLogger,
 ) -> None:
-    """Take the epoch's remaining steps. After a signal, all ranks stop between the same two."""
-    runtime, schedule = loader.runtime, stage.schedule
-    draws = progress.draws(stage)
-    plan = plan_steps(len(draws), loader.batch_size, stage.optim.accumulate, runtime.world_size)
-    losses = progress.stage_losses()
-    # A value for every draw, so that ranks and resumed runs add up exactly.
-    measures: dict[str, Tensor] = defaultdict(
-        partial(torch.zeros, len(draws), device=runtime.device)
-    )
-    recent: list[Tensor] = []
-    label, started = f"{stage.name} {progress.epoch + 1}/{stage.epochs}", time.perf_counter()
-    model.train()
-    with interrupts.holding(), runtime.bar(label, len(plan), progress.step) as bar:
-        for batches in plan[progress.step :]:  # [accumulate, ranks, 2]
-            if runtime.any(interrupts.requested):
-                interrupts.requested = True
-                break
-            runtime.seed(seed_of(progress.seed, progress.total_steps, runtime.rank, 0))
-            epoch = progress.epoch + progress.step / len(plan)
-            updater.begin(schedule.share(epoch, stage.epochs, losses), schedule.min_lr)
-            # DDP averages over ranks. This weight makes that the mean over the step's images.
-            weight = runtime.world_size / int(np.ptp(batches))
-            for index, (first, last) in enumerate(batches[:, runtime.rank].tolist()):
-                batch = loader.batch(draws[first:last], stage.augmented)
-                with runtime.syncing(model, index + 1 == len(batches)):
-                    with runtime.autocast():
-                        outputs = model(batch.inputs, *batch.context, start=loader.start)
-                    values = stage.loss(outputs.float(), batch.targets)
-                    updater.backward(values["loss"].sum() * weight)
-                for name, value in values.items():
-                    measures[name][first:last] = value.detach()
-                recent.append(measures["loss"][first:last].mean())
-            updater.step()
-            progress.step += 1
-            progress.total_steps += 1
-            bar.update()
-            if progress.step % CHECK_STEPS == 0 or progress.step == len(plan):
-                loss, recent = updater.check(torch.stack(recent).cpu()), []
-                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-                board.step(loss, updater.rates, progress.total_steps)
-        progress.add(runtime.gather({name: value.cpu() for name, value in measures.items()}))
-        progress.seconds += time.perf_counter() - started
-        runtime.share_buffers(updater.scored)
+    """What is left of the state's epoch. After a signal, it stops between two steps."""
+    size = stage.sizes[state.epoch] if state.epoch < len(stage.sizes) else loader.size
+    batches = Epoch(replace(loader, size=size), stage, state)
+    meter = Meter(stage, state, len(batches.indices), len(batches), logger, loader.runtime)
+    with interrupts.holding(), meter:
+        train_one_epoch(model, stage.criterion, optimizer, state.schedule(stage), batches, meter)
+        loader.runtime.broadcast_buffers(optimizer.scored)
 
 
 @torch.no_grad()
-def infer(model: Network, loader: Loader, rows: np.ndarray, views: int = 1) -> Tensor:
-    """The outputs for `rows`, in order and on every rank, averaged over `views` of each image.
-
-    Ranks take whole batches in turn, so nothing is padded and their number changes no result.
-    """
-    runtime = loader.runtime
-    batches = np.split(rows, range(loader.batch_size, len(rows), loader.batch_size))
-    mine, outputs = range(runtime.rank, len(batches), runtime.world_size), torch.empty(0)
-    model = fuse_conv_bn(model)
-    with runtime.bar("predicting", len(mine)) as bar:
-        for turn, index in enumerate(mine):
-            runtime.seed(index)
-            context, seen = loader.context(batches[index]), []
-            for inputs in loader.views(batches[index], views):
-                with runtime.autocast():
-                    seen.append(model(inputs, *context, start=loader.start).float())
-            if turn == 0:  # Small tensors kept from every batch would fragment a CPU's heap.
-                outputs = seen[0].new_zeros(len(mine), *seen[0].shape)
-            outputs[turn, : len(seen[0])] = torch.stack(seen).mean(0)
-            bar.update()
-    shares = runtime.gather(outputs.cpu())
-    turns = (divmod(index, runtime.world_size) for index in range(len(batches)))
-    return torch.cat([shares[rank][turn] for turn, rank in turns])[: len(rows)]
-
-
-@torch.no_grad()
-def skip_frozen_prefix(
+def cache_frozen_features(
     model: Network, stage: Stage, stages: Sequence[Stage], loader: Loader
 ) -> Loader:
-    """A loader of the output of the stage's frozen groups, computed once.
+    """A loader of the output of the stage's frozen groups, which is computed once.
 
-    It goes by way of the shorter prefixes of the other `stages`, so that each is computed once too.
+    If another of the `stages` freezes fewer groups, its features are computed first and reused.
     """
     runtime = loader.runtime
     rows = np.union1d(stage.rows, stage.val_rows)
-    for stop in sorted(
-        {s.cached_groups for s in stages if 0 < s.cached_groups <= stage.cached_groups}
-    ):
+    stops = {s.cached_groups for s in stages if 0 < s.cached_groups <= stage.cached_groups}
+    for stop in sorted(stops):
         compute = partial(fuse_conv_bn(model), start=loader.start, stop=stop)
         work = partial(loader.with_features, rows, stop, model.digest(stop), compute)
         try:
@@ -132,72 +157,14 @@ def skip_frozen_prefix(
     return loader
 
 
-def start_stage(
-    model: Network, stage: Stage, runtime: Runtime
-) -> tuple[nn.Module, Updater[Network]]:
-    model.freeze(stage.rates)
-    peaks = {name: rate for name, rate in zip(model.groups, stage.rates, strict=True) if rate}
-    return runtime.wrap(model), Updater(model, peaks, stage.optim, runtime)
-
-
-def fit_stage(
-    model: Network, stage: Stage, loader: Loader, checkpoint: Checkpoint, board: TensorBoardLogger
-) -> None:
-    runtime, progress = loader.runtime, checkpoint.progress
-    if stage.mine and progress.rows is None:
-        progress.rows = torch.from_numpy(stage.mine(infer(model, loader, stage.rows)))
-    if progress.epoch == 0:
-        runtime.seed(progress.seed)
-        shown = loader.images(progress.draws(stage)[:SHOWN_IMAGES], stage.augmented)
-        board.images(f"samples/{stage.name}", shown, progress.total_steps + 1)
-    wrapped, updater = start_stage(model, stage, runtime)
-    checkpoint.attach(updater)
-    while not progress.stage_is_over(stage):
-        size = stage.sizes[progress.epoch] if progress.epoch < len(stage.sizes) else loader.size
-        train_one_epoch(wrapped, stage, replace(loader, size=size), updater, progress, board)
-        scores, outputs = {}, None
-        if len(stage.val_rows):
-            outputs = infer(updater.scored, loader, stage.val_rows)
-            scores = stage.score(outputs, stage.val_rows)
-            if not all(map(math.isfinite, scores.values())):
-                raise Diverged(runtime)
-        with interrupts.holding():
-            record = checkpoint.end_epoch(stage, scores, outputs)
-            board.epoch(record, progress.total_steps)
-            runtime.log(describe_epoch(record, progress, stage))
-    with interrupts.holding():
-        checkpoint.end_stage()
-
-
-def fit(model: Network, stages: Sequence[Stage], loader: Loader, run: Run, seed: int) -> TrainState:
-    """Train from where the run's checkpoint stands, and leave the best weights in the model."""
-    checkpoint = Checkpoint(run, model, TrainState.at_start(seed, len(loader)))
-    progress = checkpoint.progress
-    for stage in stages:
-        run.runtime.log(f"stage {stage.describe(list(model.groups))}")
-    if progress.total_steps:
-        run.runtime.log(
-            f"continuing after {len(progress.history)} epoch(s) and {progress.step} step(s)"
-        )
-    with TensorBoardLogger(run, progress.total_steps) as board, checkpoint.saved_at_end():
-        for stage in stages[progress.stage :]:
-            stage_loader = skip_frozen_prefix(model, stage, stages, loader)
-            fit_stage(model, stage, stage_loader, checkpoint, board)
-    model.load_state_dict(checkpoint.best)
-    return progress
-
-
-def range_test(model: Network, stage: Stage, loader: Loader, run: Run, seed: int) -> list[float]:
-    """The loss of each of the stage's one-step epochs, until it blows up. Nothing is kept."""
-    progress, losses = TrainState.at_start(seed, len(loader)), list[float]()
-    wrapped, updater = start_stage(model, stage, run.runtime)
-    with (
-        TensorBoardLogger(run, 0) as board,
-        run.runtime.bar(stage.name, stage.epochs) as bar,
-        suppress(Diverged),
-    ):
-        while not progress.stage_is_over(stage) and not has_blown_up(losses):
-            train_one_epoch(wrapped, stage, loader, updater, progress, board)
-            losses.append(progress.end_epoch(stage, {})["train_loss"])
+def lr_range_test(model: Network, stage: Stage, loader: Loader, run: Run, seed: int) -> list[float]:
+    """The loss of each of the stage's one-step epochs, until it blows up. No weights are kept."""
+    state, losses = TrainState.at_start(seed, len(loader)), list[float]()
+    wrapped, optimizer = start_stage(model, stage, run.runtime)
+    logger = TensorBoardLogger(run, 0)
+    with run.runtime.bar(stage.name, stage.epochs) as bar, suppress(Diverged):
+        while not state.stage_is_over(stage) and not has_blown_up(losses):
+            run_epoch(wrapped, optimizer, stage, loader, state, logger)
+            losses.append(state.end_epoch(stage, {})["train_loss"])
             bar.update()
     return losses

@@ -1,4 +1,4 @@
-"""The commands. Each reads its options and wires the pieces together."""
+"""The commands. Each takes its options, wires the pieces together, and returns its result."""
 
 import sys
 
@@ -17,33 +17,32 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .data import demo
-from .data.audit.page import write_inspection
-from .data.dataset import load_images
-from .data.detection.dataset import DetectionSet, DetectorOptions
-from .data.detection.output import DetectOptions, publish_detector, write_detections
-from .data.detection.proposals import Proposals, SearchOptions
+from .data.audit.page import InspectOptions, write_inspection
+from .data.dataset import PixelOptions, load_images
+from .data.decode import configure_decoders
+from .data.detection.dataset import DetectionSet
+from .data.detection.output import DetectOptions, write_detections, write_detector_results
 from .data.duplicates import find_duplicates
-from .data.formats.annotations import AnnotationOptions
 from .data.formats.base import DataOptions
 from .data.formats.submission import read_sample, write_predictions
-from .data.loader import Loader
-from .data.samplers import SamplerOptions
+from .data.pixels import Problems
 from .data.splits import Split, SplitOptions, link_families, make_splits
-from .data.transforms.pipeline import resize
 from .data.transforms.presets import Augmentation
-from .engine import fit, infer, range_test
-from .models.build import ModelOptions, build_model, chosen_weights, has_weights
-from .models.detection import crops, regions
-from .models.detection.detector import CATNET, build_detector, detector_size
-from .models.experiment import Experiment, InputOptions, InspectOptions
+from .engine import fit, lr_range_test
+from .models import recipes
+from .models.build import ModelOptions, build_model, download_weights
+from .models.classifier import Classifier, PredictOptions, predict_held_out
+from .models.config import TrainConfig
+from .models.detection import registry as detectors
+from .models.detection.base import DetectorConfig, Pictures
+from .models.detection.stored import StoredDetector
+from .models.experiment import Experiment
 from .models.export.formats import export_model, is_onnx, load_exported
 from .models.export.verify import (
     ExportOptions,
@@ -52,300 +51,246 @@ from .models.export.verify import (
     export_metadata,
     read_inputs,
 )
-from .models.gradcam import gradcam
-from .models.inference import (
-    BATCH_SIZES,
-    PredictOptions,
-    Predictor,
-    decode_for,
-    find_inputs,
-    require_readable,
-)
-from .models.network import Network
-from .models.recipes import choose_size, default_recipe, fit_size
-from .models.registry import find_arch
-from .models.stored import Ensemble, load_classifier, load_detector
-from .models.weights import WeightsUnavailable, find_weights
-from .utils.cli import Command, Flags, run_command, typed
+from .models.fuse import fuse_conv_bn
+from .models.inference import BATCH_SIZES, infer
+from .models.stages import classifier_stages, main_stage
+from .models.stored import find_inputs, require_readable
+from .utils.cli import Command, command_line, run_command
 from .utils.distributed import Runtime
-from .utils.errors import UserError, require
-from .utils.evaluation.average_precision import Detections
-from .utils.evaluation.compare import CompareOptions, compare_runs, describe_comparison, read_blend
-from .utils.evaluation.metrics import classification_scores, describe_scores
-from .utils.evaluation.predictions import blend
+from .utils.errors import UserError
+from .utils.evaluation.blends import Blend
+from .utils.evaluation.compare import CompareOptions, compare_runs, describe_comparison
+from .utils.evaluation.metrics import describe_scores
+from .utils.evaluation.predictions import Predictions, blend
 from .utils.files import atomic_write, write_json
-from .utils.report.results import Results, merge_folds, publish
-from .utils.run import CONFIG, SPLIT, Run, RunOptions, common_classes, make_config, new_folder
+from .utils.options import Typed, field_types
+from .utils.outputs import check_output
+from .utils.report.results import Results, merge_folds, write_results
+from .utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder
 from .utils.training.lr_finder import RangeOptions
-from .utils.training.optim import OptimOptions
 from .utils.training.schedules import Schedule
-from .utils.training.stage import Stage, TrainOptions, require_bands_learned
-
-TRAINING = (
-    *(DataOptions, ModelOptions, RunOptions, TrainOptions, SplitOptions, InputOptions),
-    *(OptimOptions, Schedule, SamplerOptions, Augmentation),
-)
-DETECTION = (
-    AnnotationOptions,
-    DetectorOptions,
-    SearchOptions,
-    ModelOptions,
-    RunOptions,
-    SplitOptions,
-)
+from .utils.training.stage import require_bands_learned
 
 
-def fetch_weights(model: ModelOptions, runtime: Runtime) -> None:
-    """Once a machine, and before the decoding, so that a failure comes early."""
-    if has_weights(model):
-        runtime.main_process_first(lambda: find_weights(model.arch, chosen_weights(model)))
-
-
-def prepare(flags: Flags, runtime: Runtime) -> Experiment:
-    """Decode and split the data, and settle every default."""
-    model, is_demo = flags.over(ModelOptions()), "data" not in flags.values
-    if is_demo:
-        runtime.log(demo.NOTICE)
-        arch = find_arch(model.arch)
-        flags = flags.backed_by(demo.defaults(arch.min_size, arch.multiple, runtime.world_size))
-    try:
-        fetch_weights(model, runtime)
-    except WeightsUnavailable:
-        if not is_demo or "weights" in flags.values:
-            raise
-        runtime.log(f"note: {model.arch}'s weights cannot be downloaded, so it starts at random")
-        model = replace(model, weights="none")
-    sizing = partial(choose_size, model, flags.over(InputOptions()).image_size)
-    images, _, size = load_images(flags.over(DataOptions()), sizing, runtime)
-    count = len(images) - len(images.rows_from("test"))
-    flags = flags.backed_by(default_recipe(flags.including(model), size, count, images.channels))
-    if not has_weights(model):
-        flags = flags.including(model, flags.over(TrainOptions()).for_random_start())
-    return Experiment.of(flags, images, size, runtime)
-
-
-def new_classifier(job: Experiment, split: Split) -> tuple[Network, Stage]:
-    """A model at its start, and its main stage."""
-    options, runtime = job.flags.over(ModelOptions()), job.loader.runtime
-    runtime.seed(job.flags.over(RunOptions()).seed)
-    model = build_model(options, job.outputs, job.images.channels, job.statistics(split))
-    stage = job.main_stage(split, len(model.groups), partial(fit_size, find_arch(options.arch)))
-    return model.place(runtime.device), stage
-
-
-def train_split(job: Experiment, split: Split, run: Run, config: dict[str, Any]) -> Results:
-    model, main_stage = new_classifier(job, split)
-    stages = job.stages(main_stage, split)
-    run.begin(config)
-    run.write_json(SPLIT, job.images.listing(split.named()))
-    progress = fit(model, stages, job.loader, run, config["options"]["seed"])
-    results = job.results(split, progress, partial(infer, model, job.loader))
-    if run.runtime.is_main and results.shown:
-        shown = results.predictions[results.shown]
-        results.mistakes = job.mistakes(shown, partial(gradcam, model))
-    return results
-
-
-def train(flags: Flags, runtime: Runtime) -> None:
+def train(typed: Typed, runtime: Runtime) -> Run:
     """Fine-tune a classifier. This is the default command."""
-    arch, folds = flags.over(ModelOptions()).arch, flags.over(SplitOptions()).folds
-    with Run.claim(flags.over(RunOptions()), arch, runtime) as run:
-        job = prepare(flags, runtime)
-        options = [job.flags.over(kind()) for kind in TRAINING]
-        config = make_config("classification", options, folds=folds, **job.facts)
-        if run.is_finished(config):
-            return
-        runtime.log(f"{job.describe()}\ntraining {arch} on {runtime.describe()}, into {run.folder}")
-        if folds:
-            run.begin(config)
-            parts = []
-            for index, split in enumerate(job.splits):
-                runtime.log(f"fold {index + 1} of {folds}")
-                parts.append(train_split(job, split, run.fold(index), config | {"folds": 0}))
-                parts[-1].save(run.fold(index))
-            results = merge_folds(parts)
+    with Run.claim(RunOptions.of(typed), ModelOptions.of(typed).arch, runtime) as run:
+        experiment = Experiment.prepare(run.resumed(typed, TrainConfig, "classification"), runtime)
+        config, stored = experiment.config, experiment.stored_config()
+        if run.is_finished(stored):
+            return run
+        runtime.log(experiment.describe())
+        runtime.log(f"training {config.model.arch} on {runtime.describe()}, into {run.folder}")
+        if config.split.folds:
+            run.begin(stored)
+            folds = []
+            for index, split in enumerate(experiment.splits):
+                runtime.log(f"fold {index + 1} of {config.split.folds}")
+                folds.append(train_split(experiment, split, run.fold(index), stored | {"folds": 0}))
+                folds[-1].save(run.fold(index))
+            results = merge_folds(folds)
         else:
-            results = train_split(job, job.splits[0], run, config)
-        publish(results, run)
+            results = train_split(experiment, experiment.splits[0], run, stored)
+        write_results(results, run)
     runtime.log(f"curves: tensorboard --logdir {shlex.quote(str(run.folder))}")
-    runtime.log("next: " + typed("predict", run.folder, "--data", "IMAGES"))
+    runtime.log("next: " + command_line("predict", run.folder, "--data", "IMAGES"))
+    return run
 
 
-def infer_stored(run: Run, loader: Loader, views: int) -> Tensor:
-    return infer(load_classifier(run), loader, np.arange(len(loader)), views)
+def train_split(experiment: Experiment, split: Split, run: Run, stored: dict[str, Any]) -> Results:
+    config, images, loader = experiment.config, experiment.images, experiment.loader
+    model = experiment.new_model(split)
+    stages = classifier_stages(config, images, split, loader.size, len(model.groups))
+    run.begin(stored)
+    run.write_json(SPLIT, images.listing(split.named()))
+    state = fit(model, stages, loader, run, config.run.seed)
+    return experiment.results(model, split, state)
 
 
-def predict(flags: Flags, runtime: Runtime) -> None:
-    """Label images with one run, or with several whose logits are summed."""
-    runs = [Run.open(folder, "classification", runtime) for folder in flags.values["runs"]]
-    options, data, weights = flags.over(PredictOptions()), flags.over(DataOptions()), None
-    if options.blend:
-        weights, views = read_blend(options.blend, runs)
-        options = flags.over(replace(options, tta=views))
-    source, classes = find_inputs(data), common_classes(runs)
-    options.check_output(data.data, source.paths)
-    sample = read_sample(options.like, source.ids, classes, data.encoding) if options.like else None
-    predictor = Predictor(infer_stored, options.batch_size)
-    predictions = blend([predictor.predict(run, source, options.tta) for run in runs], weights)
+def predict(
+    folders: list[Path], data: DataOptions, options: PredictOptions, runtime: Runtime
+) -> Predictions:
+    """Label images with one run, or with the mean logits of several."""
+    runs = [Run.open(folder, runtime, "classification") for folder in folders]
+    task, source = common_task(runs), find_inputs(data, runtime)
+    check_output(options.output, runs, [data.data, options.like, options.blend, *source.paths])
+    sample = options.like and read_sample(options.like, source.ids, task.classes, data.encoding)
+    runs, fitted = Blend.read(options.blend, runs) if options.blend else (runs, None)
+    views, problems = options.tta or (fitted.views if fitted else 1), Problems()
+    parts = [
+        Classifier(r).predict_source(source, problems, views, options.batch_size) for r in runs
+    ]
+    predictions = fitted.of(parts) if fitted else blend(parts)
     if runtime.is_main and sample:
         sample.write(options.output, predictions.probabilities)
         runtime.log(f"as in {options.like}: {sample.meaning}")
     elif runtime.is_main:
         write_predictions(
-            options.output, source.ids, classes, predictions.probabilities, options.probabilities
+            options.output,
+            source.ids,
+            task.classes,
+            predictions.probabilities,
+            options.probabilities,
         )
     runtime.log(f"wrote {len(source.ids)} row(s) to {options.output}")
-    require_readable(predictor.problems, "and their rows have no label")
-    if source.labels and set(source.labels) <= set(classes):
-        targets = np.array([classes.index(label) for label in source.labels])
-        scores = classification_scores(predictions.logits, targets)
-        runtime.log(f"against the labels given: {describe_scores(scores)}")
+    require_readable(problems, "and their rows have no label")
+    if len(source.ids) == 1:
+        runtime.log(predictions.describe(0))
+    with suppress(KeyError):  # Labels that the run does not know cannot be scored.
+        if source.labels:
+            scores = replace(predictions, targets=task.encode(source.labels)).scores()
+            runtime.log(f"against the labels given: {describe_scores(scores)}")
+    return predictions
 
 
-def inspect(flags: Flags, runtime: Runtime) -> None:
+def inspect(
+    data: DataOptions, pixel: PixelOptions, options: InspectOptions, runtime: Runtime
+) -> list[str]:
     """Look at a data set first: balance, duplicates, shortcuts, bad files and simple baselines."""
-    options, model = flags.over(InspectOptions()), ModelOptions()
-    folder = options.output_dir or runtime.broadcast(runtime.is_main and new_folder("inspect"))
-    require(not (folder / CONFIG).exists(), f"{folder} holds a run: choose another --output-dir")
+    options.check_output()
+    model, split, features = ModelOptions(), None, None
     if options.probe:
-        fetch_weights(model, runtime)
-    data = replace(flags.over(DataOptions()), skip_bad=True)
-    images, survey, size = load_images(data, partial(choose_size, model, None), runtime)
-    pairs, split, features = find_duplicates(images.pixels.array), None, None
+        download_weights(model, runtime)
+    sizing = partial(recipes.choose_size, model, None)
+    images, headers, size = load_images(replace(data, skip_bad=True), pixel, sizing, runtime)
+    pairs = find_duplicates(images.pixels.array, turned=True)
     with suppress(UserError):  # A set that is too small to split still gets its page.
         (split,) = make_splits(images, link_families(images, pairs), SplitOptions(val_share=0.2))
     if split and options.probe:
-        trunk = build_model(model, 1, images.channels, images.statistics_unless_photos(split.train))
-        trunk.groups["head"] = torch.nn.Identity()
+        network = build_model(
+            model, 1, images.channels, images.statistics_unless_photos(split.train)
+        )
+        backbone = partial(fuse_conv_bn(network).place(runtime.device), stop=-1)
         loader = images.loader(size, BATCH_SIZES[runtime.device.type], Augmentation(), runtime)
-        features = infer(trunk.place(runtime.device), loader, np.arange(len(images))).numpy()
-    if runtime.is_main:
-        problems = list(images.pixels.problems.values())
-        findings = write_inspection(folder, images, survey, problems, pairs, split, features)
-        runtime.log("\n".join([*findings, f"page: {folder / 'report.html'}"]))
+        features = infer(backbone, loader, np.arange(len(images))).numpy()
+    if not runtime.is_main:
+        return []
+    folder, problems = options.output_dir or new_folder("inspect"), images.pixels.problems
+    findings = write_inspection(
+        folder, images, headers, [*problems.values()], pairs, split, features
+    )
+    runtime.log("\n".join([*findings, f"page: {folder / 'report.html'}"]))
+    return findings
 
 
-def compare(flags: Flags, runtime: Runtime) -> None:
+def compare(folders: list[Path], options: CompareOptions, runtime: Runtime) -> dict[str, Any]:
     """Score runs, their TTA and their blend on the same held-out rows."""
-    runs = {str(path): Run.open(path, "classification", runtime) for path in flags.values["runs"]}
-    options = flags.over(CompareOptions())
-    result = compare_runs(runs, options, Predictor(infer_stored).held_out)
+    runs = {str(folder): Run.open(folder, runtime, "classification") for folder in folders}
+    if options.output:
+        check_output(options.output, list(runs.values()))
+    result = compare_runs(runs, options, predict_held_out)
     runtime.log(describe_comparison(result))
     if options.output and runtime.is_main:
         write_json(options.output, result)
+    return result
 
 
-def find_lr(flags: Flags, runtime: Runtime) -> None:
-    """Raise the rate step by step, plot the loss, and suggest a value for --lr."""
-    test, options = flags.over(RangeOptions()), flags.over(RunOptions())
-    with Run.claim(options, "find-lr", runtime) as run:
-        job = prepare(flags.backed_by({"lr": 1.0}), runtime)
-        model, main_stage = new_classifier(job, job.splits[0])
-        stage = test.stage(main_stage, job.options.batch_size * runtime.world_size)
-        test.publish(range_test(model, stage, job.loader, run, options.seed), run)
+def find_lr(test: RangeOptions, typed: Typed, runtime: Runtime) -> None:
+    """Raise the learning rate step by step, plot the loss, and suggest a value for --lr."""
+    with Run.claim(RunOptions.of(typed), "find-lr", runtime) as run:
+        experiment = Experiment.prepare({**typed, "lr": 1.0}, runtime)
+        config, images, loader = experiment.config, experiment.images, experiment.loader
+        model = experiment.new_model(split := experiment.splits[0])
+        stage = test.stage(
+            main_stage(config, images, split, loader.size, len(model.groups)),
+            config.train.batch_size * runtime.world_size,
+            recipes.least_head_lr(typed, images.channels),
+        )
+        test.write_result(lr_range_test(model, stage, loader, run, config.run.seed), run)
 
 
-def export(flags: Flags, runtime: Runtime) -> None:
+def export(folder: Path, options: ExportOptions, runtime: Runtime) -> Path:
     """Write a classifier as one torch.export or ONNX file, and check it against `predict`."""
-    run = Run.open(flags.values["runs"][0], "classification", Runtime(torch.device("cpu")))
-    options, metadata = flags.over(ExportOptions()), export_metadata(run.config)
+    run = Run.open(folder, Runtime(torch.device("cpu")), "classification")
     output, (samples, source) = options.path(run), options.sources(run)
+    check_output(output, [run])
     is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
-    expected = (predictor := Predictor(infer_stored)).predict(run, source, 1)
-    require_readable(predictor.problems, "so the export cannot be checked on them")
-    members = [load_classifier(member) for member in run.members()]
-    model = Ensemble(members, partial(resize, size=tuple(run.config["size"])))
+    model, metadata = Classifier(run), export_metadata(run.config)
+    expected = model.predict(source.paths)
     int8 = read_inputs(samples.paths, metadata) if options.int8 else None
     check = check_int8 if options.int8 else check_export
     with atomic_write(output) as draft:  # A file that fails the check is not left behind.
-        export_model(model, tuple(metadata["size"]), metadata, draft, int8)
+        export_model(model.module, tuple(metadata["size"]), metadata, draft, int8)
         verdict = check(*load_exported(draft), source, expected)
     runtime.log(f"wrote {output}\n{verdict}")
+    return output
 
 
-def method_of(arch: str) -> ModuleType:
-    """CatNet looks at crops, and every other detector at regions of one shared map."""
-    return crops if arch == CATNET else regions
-
-
-def find_objects(
-    model: Network, config: dict[str, Any], scenes: Proposals, threshold: float, batch_size: int = 0
-) -> Detections:
-    method, size = method_of(config["options"]["arch"]), tuple(config["size"])
-    loader, rows = method.detection_loader(scenes, size, batch_size or method.BATCH_SIZE)
-    outputs, proposals = infer(model, loader, rows), scenes.proposals[scenes.rows]
-    return method.decode_outputs(outputs, proposals, len(config["classes"]), threshold)
-
-
-def train_detector(flags: Flags, runtime: Runtime) -> None:
-    """Train a detector on data in the PASCAL VOC layout. --arch is its trunk, or catnet."""
-    trunk, seed = flags.over(ModelOptions()), flags.over(RunOptions()).seed
-    method = method_of(trunk.arch)
-    flags = flags.backed_by(method.DEFAULTS)
-    options, settled = flags.over(DetectorOptions()), [flags.over(kind()) for kind in DETECTION]
-    with Run.claim(flags.over(RunOptions()), f"{trunk.arch}-detector", runtime) as run:
-        if pretrained := trunk.arch != CATNET and has_weights(trunk):
-            fetch_weights(trunk, runtime)
-        size = detector_size(trunk.arch, options.image_size)
-        data = DetectionSet.load(flags, method.stored_size(size), runtime)
-        outputs, bands = method.outputs(data), data.images.channels
-        config = make_config("detection", settled, outputs=outputs, **data.facts(size, runtime))
-        if run.is_finished(config):
-            return
+def train_detector(typed: Typed, runtime: Runtime) -> Run:
+    """Train a detector on images with boxes. --arch is its backbone, or catnet."""
+    with Run.claim(RunOptions.of(typed), f"{ModelOptions.of(typed).arch}-detector", runtime) as run:
+        detector = detectors.resolve_detector(
+            run.resumed(typed, DetectorConfig, "detection"), runtime
+        )
+        detector.download_weights()
+        config, size = detector.config, detector.input_size()
+        data = DetectionSet.load(
+            config.data, config.pixel, config.split, detector.stored_size(size), runtime
+        )
+        images, outputs = data.images, detector.outputs(data)
+        stored = make_config("detection", config, outputs=outputs, **data.metadata(size, runtime))
+        if run.is_finished(stored):
+            return run
         runtime.log(f"{data.describe()}\ntraining on {runtime.describe()}, into {run.folder}")
-        runtime.seed(seed)
-        model = build_detector(trunk, outputs, bands, size).place(runtime.device)
-        loader, stages = method.plan(data, options, size, seed, len(model.groups), pretrained)
-        require_bands_learned(stages, bands, "raise --tune-groups to take in all layers")
-        run.begin(config)
-        run.write_json(SPLIT, data.images.listing(data.split.named()))
-        progress = fit(model, stages, loader, run, seed)
-        found = {
-            name: find_objects(model, config, replace(data.scenes, rows=rows), method.LOWEST_SCORE)
-            for name, rows in data.held_out(options.scored_images).items()
-        }
-        publish_detector(run, data, progress, found, method.THRESHOLD)
-    runtime.log("next: " + typed("detect", run.folder, "--data", "IMAGES"))
+        runtime.seed(config.run.seed)
+        model = detector.build(outputs, images.channels, size).place(runtime.device)
+        loader, stages = detector.plan(data, model, size)
+        require_bands_learned(stages, images.channels, "raise --tune-groups to take in all layers")
+        run.begin(stored)
+        run.write_json(SPLIT, images.listing(data.split.named()))
+        state = fit(model, stages, loader, run, config.run.seed)
+        model, found = fuse_conv_bn(model), {}
+        for name, rows in data.held_out(config.detector.scored_images).items():
+            pictures = Pictures(images.pixels, images.paths, rows, size)
+            found[name] = detector.detect(model, pictures, len(data.classes), detector.lowest_score)
+        write_detector_results(run, data, state, found, detector.threshold)
+    runtime.log("next: " + command_line("detect", run.folder, "--data", "IMAGES"))
+    return run
 
 
-def detect(flags: Flags, runtime: Runtime) -> None:
+def detect(folder: Path, data: DataOptions, options: DetectOptions, runtime: Runtime) -> None:
     """Find objects in images, and write detections.csv and the pictures with their boxes."""
-    run = Run.open(flags.values["runs"][0], "detection", runtime)
-    options = flags.over(DetectOptions())
-    config, source = run.config, find_inputs(flags.over(DataOptions()))
+    run, source = Run.open(folder, runtime, "detection"), find_inputs(data, runtime)
     options.check_output(source.paths)
-    method = method_of(config["options"]["arch"])
-    threshold = method.THRESHOLD if options.threshold is None else options.threshold
-    model, pixels = load_detector(run), decode_for(config, source.paths, runtime)
+    model = StoredDetector(run, search=options.search, proposals=options.proposals)
+    pixels = model.decode(source.paths)
     ids, paths = [source.ids[at] for at in pixels.files], [source.paths[at] for at in pixels.files]
-    found = Detections(np.empty(0), np.empty(0), np.empty(0), np.empty((0, 4)))
-    if paths:
-        search = flags.backed_by(config["options"]).over(SearchOptions())
-        scenes = Proposals.search(pixels, paths, search, runtime)
-        found = find_objects(model, config, scenes, threshold, options.batch_size)
+    found = model.detect(pixels, paths, options)
     if runtime.is_main:
-        write_detections(options, ids, paths, config["classes"], found)
+        write_detections(options, ids, paths, model.classes, found)
     runtime.log(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
     require_readable(pixels.problems, "and were not searched")
 
 
-# Fields of shared options that a command has no use for.
-NOT_FOR_NEW_FILES = {"val_data", "test_data", "group_column", "bands", "skip_bad"}
+# Options of shared groups that a command has no use for.
+NOT_FOR_NEW_FILES = {
+    "val_data",
+    "test_data",
+    "group_column",
+    "group_patients",
+    "split_column",
+    "bands",
+    "skip_bad",
+}
 NOT_FOR_DETECTORS = {"head", "dropout", "patch_drop", "folds", "val_per_class"}
-NOT_FOR_RANGE_TEST = {"resume", "lr", "epochs", "folds", *vars(Schedule())}
+NOT_FOR_RANGE_TEST = {"resume", "lr", "epochs", "folds", *field_types(Schedule)}
+DEFAULTS = recipes.describe_defaults()
 COMMANDS = {
-    "train": Command(train, TRAINING),
-    "predict": Command(predict, (DataOptions, PredictOptions), "+", NOT_FOR_NEW_FILES),
-    "inspect": Command(inspect, (DataOptions, InspectOptions), without={"skip_bad"}),
-    "compare": Command(compare, (CompareOptions,), "+"),
-    "find-lr": Command(find_lr, (RangeOptions, *TRAINING), without=NOT_FOR_RANGE_TEST),
-    "export": Command(export, (ExportOptions,), 1),
-    "train-detector": Command(train_detector, DETECTION, without=NOT_FOR_DETECTORS),
-    "detect": Command(detect, (DataOptions, DetectOptions, SearchOptions), 1, NOT_FOR_NEW_FILES),
+    "train": Command(train, [TrainConfig], defaults=DEFAULTS),
+    "predict": Command(predict, [DataOptions, PredictOptions], "+", NOT_FOR_NEW_FILES),
+    "inspect": Command(inspect, [DataOptions, PixelOptions, InspectOptions], without={"skip_bad"}),
+    "compare": Command(compare, [CompareOptions], "+"),
+    "find-lr": Command(find_lr, [RangeOptions, TrainConfig], None, NOT_FOR_RANGE_TEST, DEFAULTS),
+    "export": Command(export, [ExportOptions], 1),
+    "train-detector": Command(
+        train_detector, [DetectorConfig], None, NOT_FOR_DETECTORS, detectors.describe_defaults()
+    ),
+    "detect": Command(detect, [DataOptions, DetectOptions], 1, NOT_FOR_NEW_FILES),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    configure_decoders()
     return run_command(COMMANDS, sys.argv[1:] if argv is None else argv)
 
 

@@ -1,18 +1,22 @@
 """Images with their ids and labels. Splits, folds and mining are arrays of its rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..utils.distributed import Runtime
-from ..utils.errors import require, some_of
-from ..utils.options import Size
+from ..utils.errors import require
+from ..utils.evaluation.predictions import Predictions
+from ..utils.options import Options, Size, option
+from ..utils.tasks import Task
 from .cache import key_of
 from .formats.base import DataOptions, Source
-from .formats.sources import class_names, find_splits
+from .formats.sources import find_splits
+from .formats.targets import find_task
 from .loader import DeviceArray, Loader
 from .pixels import Decoder, ImageHeaders, Pixels, load_pixels
 from .transforms.presets import Augmentation
@@ -21,15 +25,28 @@ STATISTICS_IMAGES = 2000
 
 
 @dataclass(frozen=True)
+class PixelOptions(Options):
+    mask_nodata: bool = option(True, "fill in the no-data value of GeoTIFFs", neutral=False)
+    check_depth: bool = option(
+        True, "refuse files whose bit depth does not fit the others", neutral=False
+    )
+
+
+@dataclass(frozen=True)
 class Files:
     """Every labelled file, before any is decoded."""
 
     ids: list[str]
     paths: list[Path]
-    classes: tuple[str, ...]
-    targets: np.ndarray
+    task: Task
+    targets: np.ndarray  # [N] or [N, K], as the task encodes them
     origins: np.ndarray  # "train", "val" or "test": where the user put the file
     groups: list[str] | None  # from the group column; "" for a file with none
+    notes: list[str] = field(default_factory=list, kw_only=True)  # the readers', for the user
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.task.classes
 
 
 @dataclass(frozen=True)
@@ -49,21 +66,29 @@ class ImageSet(Files):
     def stored_size(self) -> Size:
         return self.pixels.array.shape[1], self.pixels.array.shape[2]
 
+    @property
+    def strata(self) -> np.ndarray:
+        return self.task.strata(self.targets)
+
+    def predictions(self, outputs: Tensor, rows: np.ndarray) -> Predictions:
+        """From a network's outputs for these rows."""
+        ids, logits = [self.ids[row] for row in rows], self.task.logits(outputs).numpy()
+        return Predictions(ids, self.task, logits, self.targets[rows])
+
     def describe(self, size: Size) -> str:
-        counts = np.bincount(self.targets, minlength=len(self.classes))
-        classes = [f"{name} ({count})" for name, count in zip(self.classes, counts, strict=True)]
         return (
             f"{len(self)} images, {self.channels} bands of {self.pixels.array.dtype}, "
-            f"seen at {size[0]}x{size[1]}\n{len(classes)} classes: {some_of(classes, 20)}"
+            f"seen at {size[0]}x{size[1]}\n{self.task.describe(self.targets)}"
         )
 
-    def facts(self, size: Size, runtime: Runtime, *identity: object) -> dict[str, Any]:
+    def metadata(self, size: Size, runtime: Runtime, *identity: object) -> dict[str, Any]:
         """What a run stores, to read new files the same way and to know its data again."""
         return {
             "classes": self.classes,
             "channels": self.channels,
             "dtype": self.pixels.array.dtype.name,
             "any_range": self.pixels.any_range,
+            "peaks": self.pixels.peaks,
             "size": size,
             "stored_size": self.stored_size,
             "ranks": runtime.world_size,
@@ -83,9 +108,8 @@ class ImageSet(Files):
         self, size: Size, batch_size: int, augmentation: Augmentation, runtime: Runtime
     ) -> Loader:
         store, classes = DeviceArray(self.pixels.array, runtime), len(self.classes)
-        return Loader(
-            store, self.pixels.digest, self.targets, classes, size, batch_size, augmentation
-        )
+        targets = self.task.training_targets(self.targets)
+        return Loader(store, self.pixels.digest, targets, classes, size, batch_size, augmentation)
 
     def statistics_unless_photos(self, rows: np.ndarray) -> tuple[list[float], list[float]] | None:
         """Each band's mean and deviation in 0-1. Ordinary photos take their weights' own."""
@@ -106,8 +130,7 @@ class ImageSet(Files):
 def list_files(options: DataOptions) -> Files:
     """Sorted by path in each split, so that nothing depends on a table's order or spelling."""
     splits: dict[str, Source] = find_splits(options)
-    classes = class_names(splits)
-    number = {name: index for index, name in enumerate(classes)}
+    task = find_task(splits)
     rows = []
     for origin in ("train", "val", "test"):
         if source := splits.get(origin):
@@ -118,23 +141,23 @@ def list_files(options: DataOptions) -> Files:
     paths, ids, labels, groups, origins = map(list, zip(*rows, strict=True))
     if len(set(ids)) < len(ids):  # Separate folders may use the same names.
         ids = [f"{origin}/{name}" for origin, name in zip(origins, ids, strict=True)]
-    targets = np.array([number[label] for label in labels])
-    return Files(ids, paths, classes, targets, np.array(origins), groups if any(groups) else None)
+    notes = list(dict.fromkeys(note for source in splits.values() for note in source.notes))
+    targets, grouped = task.encode(labels), groups if any(groups) else None
+    return Files(ids, paths, task, targets, np.array(origins), grouped, notes=notes)
 
 
 def decode_files(
     paths: Sequence[Path],
-    survey: ImageHeaders,
+    headers: ImageHeaders,
     size: Size,
     options: DataOptions,
+    pixel_options: PixelOptions,
     runtime: Runtime,
     known: Sequence[str] = (),
 ) -> Pixels:
     """Name every unreadable file in one message, which is an error unless they may be skipped."""
-    channels = len(options.bands) if options.bands else survey.bands
-    decoder = Decoder(
-        paths, survey.stored_size(size), channels, options.bands, survey.dtype, survey.all_floats
-    )
+    checks = pixel_options.mask_nodata, pixel_options.check_depth
+    decoder = Decoder.for_set(paths, headers, size, options.bands, *checks)
     pixels = runtime.main_process_first(lambda: load_pixels(decoder, runtime))
     if problems := [*known, *pixels.problems.values()]:
         named = "".join(f"\n  {problem}" for problem in problems)
@@ -150,7 +173,7 @@ def open_images(files: Files, pixels: Pixels) -> ImageSet:
     return ImageSet(
         [files.ids[file] for file in kept],
         [files.paths[file] for file in kept],
-        files.classes,
+        files.task,
         files.targets[kept],
         files.origins[kept],
         files.groups and [files.groups[file] for file in kept],
@@ -159,14 +182,21 @@ def open_images(files: Files, pixels: Pixels) -> ImageSet:
 
 
 def load_images(
-    options: DataOptions, choose_size: Callable[[Size, int], Size], runtime: Runtime
+    options: DataOptions,
+    pixel_options: PixelOptions,
+    choose_size: Callable[[Size, int], Size],
+    runtime: Runtime,
 ) -> tuple[ImageSet, ImageHeaders, Size]:
     """`choose_size` takes the images' own size and their number, and gives the model's size."""
     files = list_files(options)
-    survey = ImageHeaders.of(files.paths)
-    size = choose_size(survey.size, int((files.origins != "test").sum()))
+    for note in files.notes:
+        runtime.warn(note)
+    headers = ImageHeaders.of(files.paths)
+    size = choose_size(headers.size, int((files.origins != "test").sum()))
     return (
-        open_images(files, decode_files(files.paths, survey, size, options, runtime)),
-        survey,
+        open_images(
+            files, decode_files(files.paths, headers, size, options, pixel_options, runtime)
+        ),
+        headers,
         size,
     )

@@ -6,17 +6,22 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .cache import cached_folder
+from .cache import cached_folder, entry_path
 
 NOTICE = "no --data given: training on scikit-learn's digits, as a demonstration"
 SIDE, PATCHES = 32, 5  # A ViT needs a few patches a side.
+
+
+def is_demo(data: Path | None) -> bool:
+    """A demo that is resumed has the digits' folder as its stored --data."""
+    return data is None or data.name == entry_path("digits").name
 
 
 def defaults(smallest_side: int, patch: int, ranks: int) -> dict[str, Any]:
     """Option values for a short run. There are no flips, since a mirrored digit is not one."""
     side = max(SIDE, smallest_side, PATCHES * patch)
     recipe = {"epochs": 3, "batch_size": max(2, 64 // ranks), "augment": "none"}
-    return {"data": digits_folder(), "image_size": (side, side), **recipe}
+    return {"image_size": (side, side), **recipe}
 
 
 def digits_folder() -> Path:

@@ -19,13 +19,19 @@ from .pixels import Decoder
 from .transforms.pipeline import augment, mix, resize
 from .transforms.presets import Augmentation
 
-RESIDENT_SHARE = 0.2  # of a GPU's free memory, which an array may take
+RESIDENT_FRACTION = 0.2  # of a GPU's free memory, which an array may take
 
 
 class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     context: tuple[Tensor, ...] = ()  # further inputs of the head
+    # Its place in the epoch, which `Epoch` fills in. With --accumulate, a step has several batches.
+    positions: slice = slice(None)
+    weight: float = 1.0  # turns the sum of its losses into its part of the step's mean
+    step: int = 0
+    starts_step: bool = True
+    ends_step: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class DeviceArray:
         device = self.runtime.device
         if device.type == "cpu" or isinstance(self.array, Decoder):
             return None
-        if self.array.nbytes > RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if self.array.nbytes > RESIDENT_FRACTION * torch.cuda.mem_get_info(device)[0]:
             return None
         raw = self.array.view(np.uint8)  # as bytes, since CUDA cannot index uint16
         resident = torch.empty(raw.shape, dtype=torch.uint8, device=device)
@@ -90,10 +96,10 @@ class Loader:
         """The layer group that the batches are for."""
         return self.features.groups if self.features else 0
 
-    def images(self, draws: np.ndarray, augmented: bool = False) -> Tensor:
-        """[B, C, H, W] in 0-1. The draw `~row` is that row's image, flipped both ways."""
-        copies = draws < 0
-        pixels = self.store.read(np.where(copies, ~draws, draws))
+    def images(self, indices: np.ndarray, augmented: bool = False) -> Tensor:
+        """[B, C, H, W] in 0-1. The index `~row` is that row's image, flipped both ways."""
+        copies = indices < 0
+        pixels = self.store.read(np.where(copies, ~indices, indices))
         images = (
             augment(pixels, self.size, self.augmentation)
             if augmented
@@ -110,19 +116,22 @@ class Loader:
             return self.images(rows, augmented)
         return self.features.store.read(np.searchsorted(self.features.rows, rows)).float()
 
-    def views(self, rows: np.ndarray, count: int) -> Iterator[Tensor]:
+    def views(self, rows: np.ndarray, count: int, seed: int) -> Iterator[Tensor]:
         """The images as they are, mirrored if the augmentation flips, and then augmented."""
         yield (plain := self.inputs(rows))
-        for view in range(1, count):
-            yield plain.flip(3) if view == 1 and self.augmentation.flip else self.images(rows, True)
+        if mirrored := count > 1 and self.augmentation.flip > 0:
+            yield plain.flip(3)
+        if count > 1 + mirrored:
+            with self.runtime.seeded(seed):
+                yield from (self.images(rows, True) for _ in range(count - 1 - mirrored))
 
     def context(self, rows: np.ndarray) -> tuple[Tensor, ...]:
         return ()
 
-    def batch(self, draws: np.ndarray, augmented: bool) -> Batch:
+    def batch(self, indices: np.ndarray, augmented: bool) -> Batch:
         """A training batch."""
-        rows = np.where(draws < 0, ~draws, draws)
-        inputs, targets = self.inputs(draws, augmented), self.runtime.send(self.targets[rows])
+        rows = np.where(indices < 0, ~indices, indices)
+        inputs, targets = self.inputs(indices, augmented), self.runtime.send(self.targets[rows])
         if augmented:
             inputs, targets = mix(inputs, targets, self.classes, self.augmentation)
         return Batch(inputs, targets, self.context(rows))

@@ -1,6 +1,7 @@
-"""Samplers: each draws a whole epoch, the same on every rank, and `plan_steps` deals it out.
+"""Samplers: each draws a whole epoch, the same on every rank, and `plan_steps` cuts it up.
 
-A draw is a row, or `~row` (a negative number) for that row's copy flipped both ways.
+To add one, write it here and name it in `SamplerOptions` and `make_sampler`.
+An index is a row, or `~row` (a negative number) for that row's copy flipped both ways.
 """
 
 import math
@@ -23,7 +24,7 @@ class SamplerOptions(Options):
         "shuffle", "which images an epoch draws"
     )
     top_up: int = option(0, "top-up: images a class (default: as the largest class)", 0)
-    easy_share: float = option(0.5, "curriculum: the share of each class to start from", 0.01, 1)
+    easy_share: float = option(0.5, "curriculum: the fraction of each class to start from", 0.01, 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,13 +46,13 @@ def _take(rows: np.ndarray, count: int, generator: Generator) -> np.ndarray:
 
 
 def balanced(
-    targets: np.ndarray, shares: Sequence[float] | None = None, length: int = 0
+    targets: np.ndarray, fractions: Sequence[float] | None = None, length: int = 0
 ) -> Sampler:
-    """Classes in equal or given shares. An epoch has `length` draws, or as many as rows."""
+    """Classes in equal or given fractions. An epoch has `length` samples, or as many as rows."""
 
     def draw(rows: np.ndarray, done: float, losses: np.ndarray, generator: Generator) -> np.ndarray:
         classes = _by_class(rows, targets)
-        weights = np.array([shares[k] if shares else 1 for k in classes])
+        weights = np.array([fractions[k] if fractions else 1 for k in classes])
         counts = np.round(weights / weights.sum() * (length or len(rows))).astype(int)
         parts = [
             _take(part, n, generator) for part, n in zip(classes.values(), counts, strict=True)
@@ -80,10 +81,10 @@ def curriculum(targets: np.ndarray, easy_share: float) -> Sampler:
     """
 
     def draw(rows: np.ndarray, done: float, losses: np.ndarray, generator: Generator) -> np.ndarray:
-        share = min(1.0, easy_share + (1 - easy_share) * 2 * done)
+        fraction = min(1.0, easy_share + (1 - easy_share) * 2 * done)
         parts = []
         for part in _by_class(generator.permutation(rows), targets).values():
-            count = max(math.ceil(share * len(part)), int((losses[part] == 0).sum()))
+            count = max(math.ceil(fraction * len(part)), int((losses[part] == 0).sum()))
             parts.append(part[np.argsort(losses[part], kind="stable")[:count]])
         return generator.permutation(np.concatenate(parts))
 
@@ -100,20 +101,20 @@ def make_sampler(options: SamplerOptions, targets: np.ndarray) -> Sampler:
     return samplers[options.sampler]
 
 
-def plan_steps(draws: int, batch_size: int, accumulate: int, ranks: int) -> np.ndarray:
-    """Where each batch starts and ends among the draws: [steps, accumulate, ranks, 2].
+def plan_steps(samples: int, batch_size: int, accumulate: int, ranks: int) -> np.ndarray:
+    """Where each batch starts and ends among the samples: [steps, accumulate, ranks, 2].
 
-    Batches are made nearly equal, so that no draw is dropped or repeated, every rank takes as
+    Batches are made nearly equal, so that no sample is dropped or repeated, every rank takes as
     many steps, and BatchNorm never meets a batch of one.
     """
     smallest = min(2, batch_size)
-    most_batches = draws // (smallest * ranks)
+    most_batches = samples // (smallest * ranks)
     require(
         most_batches,
-        f"{draws} training image(s) are too few: each of {ranks} rank(s) needs {smallest}",
+        f"{samples} training image(s) are too few: each of {ranks} rank(s) needs {smallest}",
     )
     accumulate = min(accumulate, most_batches)
-    steps = min(math.ceil(draws / (batch_size * accumulate * ranks)), most_batches // accumulate)
+    steps = min(math.ceil(samples / (batch_size * accumulate * ranks)), most_batches // accumulate)
     batches = steps * accumulate * ranks
-    edges = np.arange(batches + 1) * draws // batches
+    edges = np.arange(batches + 1) * samples // batches
     return np.stack([edges[:-1], edges[1:]], axis=1).reshape(steps, accumulate, ranks, 2)

@@ -7,16 +7,19 @@ import numpy as np
 from ..utils.errors import require, some_of
 from ..utils.options import Options, option
 from .dataset import ImageSet
-from .duplicates import Pair, find_duplicates, link_rows
+from .duplicates import Pair, find_duplicates, link_rows, sibling_pairs
 
 
 @dataclass(frozen=True)
 class SplitOptions(Options):
-    val_share: float = option(0.1, "share held out for validation, when none is given", 0, 0.9)
+    val_share: float = option(0.1, "fraction held out for validation, when none is given", 0, 0.9)
     val_per_class: int = option(0, "hold out this many images of each class instead", 0)
     folds: int = option(0, "train this many models, each validated on its own part", 0)
     split_seed: int = option(0, "seeds the split, so that runs with other --seed share it", 0)
     group_duplicates: bool = option(True, "keep copies of one picture on one side of the split")
+    group_augmented: bool = option(
+        True, "mirrored, turned and exported copies count as duplicates too", neutral=False
+    )
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,15 @@ class Split:
 
 
 def find_families(images: ImageSet, options: SplitOptions) -> np.ndarray:
-    return link_families(
-        images, find_duplicates(images.pixels.array) if options.group_duplicates else []
-    )
+    turned = options.group_duplicates and options.group_augmented
+    pairs = find_duplicates(images.pixels.array, turned) if options.group_duplicates else []
+    return link_families(images, pairs, siblings=turned)
 
 
-def link_families(images: ImageSet, pairs: list[Pair]) -> np.ndarray:
+def link_families(images: ImageSet, pairs: list[Pair], siblings: bool = True) -> np.ndarray:
     """A number for each row, shared by duplicates and by the rows of one group."""
     links = [(pair.first, pair.second) for pair in pairs]
+    links += sibling_pairs(images.paths) if siblings else []
     first_row: dict[str, int] = {}
     links += [(first_row.setdefault(g, row), row) for row, g in enumerate(images.groups or []) if g]
     return link_rows(len(images), links)
@@ -121,7 +125,7 @@ def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -
     pool = apart_from(train, np.concatenate([val, test])) if given_val else refit
     related = "duplicates and groups stay on one side (see --no-group-duplicates)"
     absent = [
-        images.classes[k] for k in np.setdiff1d(range(len(images.classes)), images.targets[pool])
+        images.classes[k] for k in np.flatnonzero(images.task.counts(images.targets[pool]) == 0)
     ]
     require(
         not absent,
@@ -130,7 +134,7 @@ def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -
     )
     if given_val:
         return [Split(pool, val, test, refit)]
-    masks = _validation_masks(images.targets[pool], families[pool], options)
+    masks = _validation_masks(images.strata[pool], families[pool], options)
     require(
         all(mask.any() for mask in masks) or not (options.folds or options.val_share),
         f"{len(pool)} images in {len(set(families[pool]))} independent groups are too few to "

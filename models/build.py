@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from ..utils.distributed import Runtime
 from ..utils.errors import UserError
 from ..utils.options import Options, option
 from .backbones.base import ClassToken
@@ -33,7 +34,7 @@ class ModelOptions(Options):
     )
     dropout: float = option(0.0, "dropout before the head's last layer", low=0, high=0.99)
     patch_drop: float = option(
-        0.0, "share of a ViT's patches left out in training", low=0, high=0.9
+        0.0, "fraction of a ViT's patches left out in training", low=0, high=0.9
     )
 
 
@@ -44,6 +45,12 @@ def chosen_weights(options: ModelOptions) -> str:
 def has_weights(options: ModelOptions) -> bool:
     """Whether the model starts pretrained."""
     return chosen_weights(options) != "none"
+
+
+def download_weights(options: ModelOptions, runtime: Runtime) -> None:
+    """Called before the decoding, so that a failure comes early."""
+    if has_weights(options):
+        runtime.main_process_first(lambda: find_weights(options.arch, chosen_weights(options)))
 
 
 def build_model(

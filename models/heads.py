@@ -19,7 +19,7 @@ def linear_head(features: int, outputs: int, dropout: float) -> nn.Module:
 
 
 def zeroed_head(features: int, outputs: int, dropout: float) -> nn.Module:
-    """Until it has learned something it sends the body no gradient, as a head stage would."""
+    """Until it has learned something it sends the backbone no gradient, as a head stage would."""
     head = linear_head(features, outputs, dropout)
     for parameter in head.parameters():
         nn.init.zeros_(parameter)

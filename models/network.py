@@ -4,15 +4,16 @@ import hashlib
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 
-def drop_patches(tokens: Tensor, share: float) -> Tensor:
+def drop_patches(tokens: Tensor, fraction: float) -> Tensor:
     """Keep the class token, and other random patches of each image [B, 1 + patches, C]."""
     draws = torch.rand(tokens.shape[:2], device=tokens.device)
     draws[:, 0] = -1
-    kept = draws.argsort(1)[:, : max(2, round(tokens.shape[1] * (1 - share)))]
+    kept = draws.argsort(1)[:, : max(2, round(tokens.shape[1] * (1 - fraction)))]
     return tokens.take_along_dim(kept[..., None], dim=1)
 
 
@@ -63,9 +64,12 @@ class Network(nn.Module):
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
-    def freeze(self, rates: Sequence[float]) -> None:
-        """Freeze the groups whose rate is 0, and unfreeze the others."""
-        self.frozen = {name for name, rate in zip(self.groups, rates, strict=True) if rate == 0}
+    def set_output_bias(self, bias: np.ndarray) -> None:
+        self.get_parameter("groups.head.out.bias").data.copy_(torch.from_numpy(bias))
+
+    def freeze(self, lrs: Sequence[float]) -> None:
+        """Freeze the groups whose lr is 0, and unfreeze the others."""
+        self.frozen = {name for name, lr in zip(self.groups, lrs, strict=True) if lr == 0}
         for name, group in self.groups.items():
             group.requires_grad_(name not in self.frozen)
 

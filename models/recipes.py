@@ -1,13 +1,17 @@
-"""The image size and the recipe that an architecture gets when the user names none."""
+"""The one place where defaults are resolved: from what was typed, the network and the data."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from ..utils.cli import Flags
+from ..data.dataset import ImageSet
+from ..data.transforms.presets import PRESETS
 from ..utils.errors import require
-from ..utils.options import Size
+from ..utils.options import Size, Typed
+from ..utils.tasks import Multiclass, Task
 from ..utils.training.optim import OptimOptions
 from .build import ModelOptions, chosen_weights, has_weights
+from .config import InputOptions, TrainConfig, TrainOptions
 from .registry import Arch, find_arch
 
 # The recipe on cached features has a budget in pixels: small sets get larger images, more epochs.
@@ -48,31 +52,84 @@ def choose_size(options: ModelOptions, wanted: Size | None, own: Size, images: i
     return fit_size(arch, (side / stretch, side * stretch))
 
 
-def default_recipe(flags: Flags, size: Size, images: int, bands: int) -> dict[str, Any]:
+def _lr_factor(typed: Typed) -> float:
+    """The lrs here and in the registry are for adaptive optimisers. SGD needs ten times as much."""
+    return 10 if OptimOptions.of(typed).optimizer == "sgd" else 1
+
+
+def _tunes_last_blocks(model: ModelOptions, bands: int) -> bool:
+    """Bands after the third are learned in the first layer, which then cannot stay frozen."""
+    return has_weights(model) and find_arch(model.arch).frozen > 0 and bands <= 3
+
+
+def least_head_lr(typed: Typed, bands: int) -> float:
+    """A new head needs a higher lr than a pretrained backbone can take."""
+    model = ModelOptions.of(typed)
+    if not has_weights(model) or {"head_boost", "layer_rates"} & typed.keys():
+        return 0
+    return (TOKEN_HEAD_LR if _tunes_last_blocks(model, bands) else HEAD_LR) * _lr_factor(typed)
+
+
+def default_recipe(typed: Typed, size: Size, images: int, bands: int) -> dict[str, Any]:
     """Option values by name. What the user typed goes over them."""
-    options = flags.over(ModelOptions())
-    arch = find_arch(options.arch)
-    # The table's rates are for adaptive steps.
-    scale = 10 if flags.over(OptimOptions()).optimizer == "sgd" else 1
-    if not has_weights(options):
-        return {"lr": arch.scratch_lr * scale}
-    is_torchvision_tag = chosen_weights(options).isupper() and not arch.weights.isupper()
-    lr = Arch.lr if is_torchvision_tag else arch.lr
-    if not arch.frozen or bands > 3:  # Further bands are learned in the first layer.
-        return {"lr": lr * scale, "head_boost": max(1.0, HEAD_LR / lr)}
+    model, train = ModelOptions.of(typed), TrainOptions.of(typed)
+    arch = find_arch(model.arch)
+    if not has_weights(model):
+        return {"lr": arch.scratch_lr * _lr_factor(typed)}
+    is_torchvision_tag = chosen_weights(model).isupper() and not arch.weights.isupper()
+    lr = train.lr or (Arch.lr if is_torchvision_tag else arch.lr) * _lr_factor(typed)
+    recipe = {"lr": lr, "head_boost": max(1.0, least_head_lr(typed, bands) / lr)}
+    if not _tunes_last_blocks(model, bands):
+        return recipe
     pixels = images * size[0] * size[1]
-    settles = pixels < 2 * PIXELS_AN_EPOCH and options.head in ("linear", "token")
-    return {
-        "lr": lr * scale,
-        "head_boost": TOKEN_HEAD_LR / lr,
+    ends_in_probe = pixels < 2 * PIXELS_AN_EPOCH and model.head in ("linear", "token")
+    return recipe | {
         "head": "token",
         "freeze": arch.frozen,
         "augment": "none",
         "patch_drop": 0.6,
         "batch_size": 16,
         "epochs": min(max(round(PIXELS_IN_ALL / pixels), FEWEST_EPOCHS), MOST_EPOCHS),
-        "head_epochs": PROBE_EPOCHS if flags.values.get("epochs") == 0 else 0,
-        "settle_epochs": SETTLE_EPOCHS if settles else 0,
-        # A small validation share would pick an epoch by chance.
-        "best_by": "loss" if flags.values.get("patience") else "last",
+        "head_epochs": PROBE_EPOCHS if train.epochs == 0 else 0,
+        "settle_epochs": SETTLE_EPOCHS if ends_in_probe else 0,
+        # A small validation split would pick an epoch by chance, so it picks only when asked to.
+        "best_by": "metric" if train.metric else "loss" if train.patience else "last",
+    }
+
+
+def resolve(typed: Typed, images: ImageSet, size: Size) -> TrainConfig:
+    count = len(images) - len(images.rows_from("test"))
+    found = {"task": images.task.name, "metric": images.task.metric.replace("_", "-")}
+    given = {name: value for name, value in typed.items() if value is not None}
+    values = found | default_recipe(given, size, count, images.channels) | given
+    return TrainConfig.of(vars(PRESETS[InputOptions.of(values).augment]) | values)
+
+
+def resolve_task(config: TrainConfig, images: ImageSet) -> Task:
+    """The data's task, with the metric and with the statistics of its training rows."""
+    options, classes = config.train, len(images.classes)
+    task = replace(images.task, metric=(options.metric or "").replace("-", "_"))
+    task = task.measured_on(images.targets[images.origins != "test"])
+    if isinstance(task, Multiclass):
+        require(options.loss == "ce" or classes == 2, f"--loss bce needs 2 classes, not {classes}")
+        if config.sampler.sampler in ("balanced", "top-up"):
+            return replace(task, prior=(1 / classes,) * classes)
+    else:
+        require(options.loss == "ce", f"--loss is for multiclass: {task.name} has its own")
+    return task
+
+
+def describe_defaults() -> dict[str, str]:
+    """For --help: the defaults that depend on the network, and for DINOv2 on the data's size."""
+    small, large = (default_recipe({}, (224, 224), images, 3) for images in (100, 100_000))
+    others = TrainConfig.of({}).values()
+    texts = {
+        name: " to ".join(map(str, sorted({small[name], large[name]})))
+        + f" for DINOv2, otherwise {others[name]}"
+        for name in small
+        if small[name] != others[name] or large[name] != others[name]
+    }
+    return texts | {
+        "lr": f"the network's; {small['lr']:g} for {ModelOptions.arch}",
+        "head_boost": f"a head lr of at least {TOKEN_HEAD_LR:g} for DINOv2, otherwise {HEAD_LR:g}",
     }

@@ -22,7 +22,7 @@ class Arch:
     size: int = 224  # the side it was trained at
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    lr: float = 2e-4  # the body's peak rate under AdamW, from the default weights
+    lr: float = 2e-4  # the backbone's peak lr under AdamW, from the default weights
     scratch_lr: float = 1e-3  # the same, from a random start
     multiple: int = 1  # each side must be a multiple of this
     min_size: int = 32

@@ -9,10 +9,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 from podium import main
+from podium.utils.distributed import Runtime
+from podium.utils.run import Run
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
@@ -98,15 +101,24 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+def without_timings(value):
+    if not isinstance(value, dict):
+        return value
+    return {key: without_timings(item) for key, item in value.items() if "second" not in key}
+
+
 def history(run):
-    """metrics.jsonl without its timings."""
-    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in r.items() if "second" not in key} for r in records]
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return [without_timings(json.loads(line)) for line in lines]
 
 
 def read_csv(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def held_out(run, split="val"):
+    return Run(run, Runtime(torch.device("cpu"))).predictions(split)
 
 
 def weights(run):
@@ -116,4 +128,5 @@ def weights(run):
 def assert_same_run(one, other):
     assert (one / "best.safetensors").read_bytes() == (other / "best.safetensors").read_bytes()
     assert history(one) == history(other)
-    assert read_json(one / "summary.json").keys() == read_json(other / "summary.json").keys()
+    summaries = [without_timings(read_json(run / "summary.json")) for run in (one, other)]
+    assert summaries[0] == summaries[1]

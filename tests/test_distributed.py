@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from podium.utils.evaluation.predictions import Predictions
 from tests.helpers import (
     ROOT,
     TINY,
     finish,
+    held_out,
     make_classes,
     read_csv,
     read_json,
@@ -64,7 +64,7 @@ def test_layers_unfrozen_later_stay_in_step_and_scores_do_not_depend_on_ranks(
     finish(start(*predict, tmp_path / "one.csv"))
     finish(start(*predict, tmp_path / "two.csv", ranks=2))
     assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "two.csv").read_bytes()
-    stored = Predictions.load(run / "val.npz")
+    stored = held_out(run)
     shares = [
         [float(row[name]) for name in stored.classes] for row in read_csv(tmp_path / "one.csv")
     ]

@@ -6,7 +6,7 @@ import torch
 
 from podium.data.loader import DeviceArray
 from podium.utils.distributed import Runtime
-from podium.utils.training.optim import Updater
+from podium.utils.training.optim import Optimizer
 from tests.helpers import TINY, cli, finish, read_csv, read_json, start, train
 from tests.test_detect import CATNET, SHARED, train_detector
 
@@ -16,18 +16,18 @@ ON_GPU = "--device", "cuda", "--epochs", 6, "--val-share", 0.25
 
 @pytest.mark.parametrize("bf16", [True, False])
 def test_amp_learns_without_waiting_for_the_device(photos, tmp_path, monkeypatch, bf16):
-    begin, step = Updater.begin, Updater.step
+    begin, step = Optimizer.begin, Optimizer.step
 
-    def strict_begin(updater, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if updater.steps > 1 else "default")
-        begin(updater, *arguments)
+    def strict_begin(optimizer, *arguments):
+        torch.cuda.set_sync_debug_mode("error" if optimizer.steps > 1 else "default")
+        begin(optimizer, *arguments)
 
-    def strict_step(updater):
-        step(updater)
+    def strict_step(optimizer):
+        step(optimizer)
         torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Updater, "begin", strict_begin)
-    monkeypatch.setattr(Updater, "step", strict_step)
+    monkeypatch.setattr(Optimizer, "begin", strict_begin)
+    monkeypatch.setattr(Optimizer, "step", strict_step)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
     try:
         run = train(photos, tmp_path, *ON_GPU, "--augment", "strong", "--clip", 1, "--ema", 0.99)

@@ -12,8 +12,7 @@ from PIL import Image
 from podium.models.export import quantize
 from podium.models.export.formats import load_exported
 from podium.models.export.verify import read_inputs
-from podium.utils.evaluation.predictions import Predictions
-from tests.helpers import TINY, cli, make_classes, photo, read_csv, read_json, train
+from tests.helpers import TINY, cli, held_out, make_classes, photo, read_csv, read_json, train
 
 CLASSES = "blue", "green", "red"
 
@@ -34,7 +33,7 @@ def second(photos, tmp_path_factory):
 def test_predict_gives_validations_logits(photos, second, tmp_path):
     predicted, stored = (
         shares(tmp_path / "p.csv", second, "--data", photos),
-        Predictions.load(second / "val.npz"),
+        held_out(second),
     )
     np.testing.assert_allclose(
         [predicted[name] for name in stored.ids], stored.probabilities, atol=1e-5

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from podium.utils.interrupts import interrupts
-from podium.utils.training.optim import Updater
+from podium.utils.training.optim import Optimizer
 from tests.helpers import (
     TINY,
     assert_same_run,
@@ -51,15 +51,15 @@ def kill(process):
 
 def run_with_signals(monkeypatch, every, *arguments):
     """Run in this process, with a signal during every n-th step, until the run ends."""
-    step, stops = Updater.step, 0
+    step, stops = Optimizer.step, 0
 
-    def signalled_step(updater):
-        step(updater)
-        if updater.steps % every == 0:
+    def signalled_step(optimizer):
+        step(optimizer)
+        if optimizer.steps % every == 0:
             interrupts.requested = True
 
     with monkeypatch.context() as patch:
-        patch.setattr(Updater, "step", signalled_step)
+        patch.setattr(Optimizer, "step", signalled_step)
         while status := cli(*arguments):
             assert status == 130
             stops += 1
@@ -163,8 +163,8 @@ def test_a_used_folder_or_another_job_is_refused_and_nothing_is_touched(
     assert "already holds a run" in fails(*flags)
     assert "--epochs was 3 and is now 4" in fails(*flags, "--resume", "--epochs", 4)
     other = make_classes(tmp_path / "other", seed=1)
-    assert "the images, labels or split differ" in fails(*flags, "--resume", "--data", other)
-    assert cli(*flags, "--resume", "--data", shutil.copytree(photos, tmp_path / "moved")) == 0
+    assert "the images, labels or split differ" in fails(*flags[2:], "--resume", "--data", other)
+    assert cli(*flags[2:], "--resume", "--data", shutil.copytree(photos, tmp_path / "moved")) == 0
     assert before == {path.name: path.read_bytes() for path in run.iterdir()}
 
 

@@ -18,7 +18,8 @@ COMMANDS = {
     "regions": "train-detector --data voc --arch tiny_cnn --image-size 48 --proposals 60 "
     "--lr 3e-3 --epochs 8",
     "catnet": "train-detector --data voc --arch catnet --image-size 32 --search fast "
-    "--proposals 40 --batch-size 32 --epochs 1 --mining-rounds 1 --box-epochs 1 --lr 5e-4",
+    "--proposals 40 --batch-size 32 --epochs 3 --classes box --mining-rounds 1 --box-epochs 1 "
+    "--lr 5e-4",
 }
 
 
@@ -72,7 +73,8 @@ def test_a_released_classifier_opens_whole(released, monkeypatch, name):
 def test_a_released_detector_opens_whole(released, monkeypatch, name):
     monkeypatch.chdir(released)
     run, on_cpu = f"{name}/finished", ("--device", "cpu")
-    flags = "--data", "voc/JPEGImages", "--threshold", 0.3, "--output-dir", f"{name}/now"
+    flags = "--data", "voc/JPEGImages", "--output-dir", f"{name}/now"
+    flags += ("--threshold", 0.005) if name == "regions" else ()  # the boxes that AP counts
     assert cli("detect", run, *flags, *on_cpu) == 0
     assert_same_table(f"{name}/now/detections.csv", f"{name}/expected/detections.csv", 0.11)
     resume = "--output-dir", f"{name}/stopped", "--resume"

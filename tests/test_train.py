@@ -10,18 +10,19 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from podium import engine, main
+import podium
+from podium import engine
+from podium.models import build
 from podium.models.export.verify import read_inputs
-from podium.models.stored import load_classifier
 from podium.models.weights import WeightsUnavailable
-from podium.utils.evaluation.predictions import Predictions
 from podium.utils.files import held_folder
-from podium.utils.run import Run, new_folder
+from podium.utils.run import new_folder
 from tests.helpers import (
     COLOURS,
     TINY,
     assert_same_run,
     cli,
+    held_out,
     history,
     make_classes,
     read_csv,
@@ -159,7 +160,7 @@ def test_a_refit_trains_on_validation_and_claims_no_score_for_it(photos, trained
 
 def test_folds_predict_every_row_once_out_of_fold(photos, tmp_path):
     run = train(photos, tmp_path / "run", "--folds", 3)
-    predictions = Predictions.load(run / "val.npz")
+    predictions = held_out(run)
     assert sorted(predictions.ids) == sorted(
         f"{p.parent.name}/{p.name}" for p in photos.rglob("*.png")
     )
@@ -271,7 +272,7 @@ def test_only_the_demo_does_without_its_weights(photos, tmp_path, fails, monkeyp
     def offline(arch, choice):
         raise WeightsUnavailable(choice, OSError("no network"))
 
-    monkeypatch.setattr(main, "find_weights", offline)
+    monkeypatch.setattr(build, "find_weights", offline)
     monkeypatch.chdir(tmp_path)
     assert "--weights" in fails("--data", photos, "--arch", "resnet18")
     assert cli("--arch", "resnet18", "--epochs", 1, "--image-size", 32) == 0
@@ -320,10 +321,10 @@ def test_a_column_of_splits_is_followed(photos, tmp_path):
     assert (len(listed["train"]), len(listed["val"])) == (39, 6)
 
 
-def test_settling_reaches_scikit_learns_logistic_regression(photos, pretrained, tmp_path, cpu):
+def test_settling_reaches_scikit_learns_logistic_regression(photos, pretrained, tmp_path):
     flags = "--settle-epochs", 300, "--settle-decay", 50, "--best-by", "last", "--val-share", 0
     run = train(photos, tmp_path, *pretrained, "--head-epochs", 1, "--epochs", 0, *flags)
-    model, files = load_classifier(Run(run, cpu)), sorted(photos.rglob("*.png"))
+    model, files = podium.load(run, "cpu").networks[0], sorted(photos.rglob("*.png"))
     size = read_json(run / "config.json")["size"]
     with torch.no_grad():
         features = model(read_inputs(files, {"size": size, "bands": None}), stop=-1)

@@ -11,6 +11,7 @@ from torch import Tensor
 Overlap = Callable[[Tensor, Tensor], Tensor]  # [N, 4] and [M, 4] to [N, M]
 
 SMALLEST_SIDE = 1e-6  # stands in for the side of an empty box, so that nothing divides by zero
+DELTA_SCALE = 5.0  # Networks predict box deltas times this, which makes them about 1 in size.
 LARGEST_LOG_SCALE = math.log(64)  # an untrained regressor must not overflow
 
 
@@ -33,7 +34,7 @@ def iou(boxes: Tensor, others: Tensor) -> Tensor:
     return shared / union.clamp(min=SMALLEST_SIDE**2)
 
 
-def covered_share(candidates: Tensor, others: Tensor) -> Tensor:
+def covered_fraction(candidates: Tensor, others: Tensor) -> Tensor:
     """Intersection over the candidate's own area, [..., N, M]: 1 for a box inside another."""
     own_area = area(candidates).unsqueeze(-1)
     return intersection(candidates, others) / own_area.clamp(min=SMALLEST_SIDE**2)
@@ -79,8 +80,8 @@ def roi_align(maps: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
     return F.grid_sample(maps, grid, align_corners=False).unflatten(2, (-1, size[0]))
 
 
-def suppress(boxes: Tensor, order: Tensor, threshold: float, overlap: Overlap = iou) -> Tensor:
-    """Walks the indices in `order`, and keeps each unless `overlap(box, kept box) > threshold`.
+def greedy_nms(boxes: Tensor, order: Tensor, threshold: float, overlap: Overlap = iou) -> Tensor:
+    """NMS in any order, by any overlap: drops a box if `overlap(box, kept box) > threshold`.
 
     Returns the kept indices into `boxes` [N, 4], in that order. `order` may leave boxes out.
     """
@@ -92,3 +93,7 @@ def suppress(boxes: Tensor, order: Tensor, threshold: float, overlap: Overlap = 
         if keep[place]:
             keep[place + 1 :] &= ~drops[place, place + 1 :]
     return order[torch.from_numpy(keep).to(order.device)]
+
+
+def delta_loss(deltas: Tensor, targets: Tensor) -> Tensor:
+    return F.smooth_l1_loss(deltas, targets, reduction="none", beta=0.2).mean(-1)

@@ -1,4 +1,4 @@
-"""The command line, derived from the fields of the options dataclasses."""
+"""The command line. Its flags are made from the fields of the options dataclasses."""
 
 import argparse
 import inspect
@@ -7,50 +7,51 @@ import os
 import shlex
 import sys
 import time
-import types
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from .distributed import DeviceOptions, Runtime, open_runtime
 from .errors import UserError
 from .interrupts import interrupts
-from .options import Options, Size, flag
+from .memory import keep_freed_memory
+from .options import Config, Options, Size, Typed, field_types, flag
 
-Kind = TypeVar("Kind", bound=Options)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # CUDA's words, and the CPU's
-
-
-@dataclass(frozen=True)
-class Flags:
-    """Option values by name: those that the user typed, or those that a run stored."""
-
-    values: Mapping[str, Any]
-
-    def over(self, defaults: Kind) -> Kind:
-        """`defaults`, with the fields that these flags name replaced."""
-        names = {spec.name for spec in fields(defaults)} & self.values.keys()
-        chosen = {name: self.values[name] for name in names}
-        return replace(
-            defaults, **{k: tuple(v) if type(v) is list else v for k, v in chosen.items()}
-        )
-
-    def backed_by(self, defaults: Mapping[str, Any]) -> "Flags":
-        return Flags({**defaults, **self.values})
-
-    def including(self, *settled: Options) -> "Flags":
-        return Flags(
-            {**self.values, **{k: v for options in settled for k, v in vars(options).items()}}
-        )
+# `--help` opens with these.
+COMMON = (
+    *("data", "output_dir", "output", "arch", "weights", "epochs", "batch_size", "lr"),
+    *("image_size", "augment", "task", "metric", "folds", "resume"),
+)
+# A repeated option overrides itself, which scripts rely on. For these, that would drop data.
+ONLY_ONCE = ("data", "val_data", "test_data", "extra_data", "label_column")
 
 
 @dataclass(frozen=True)
 class Command:
-    function: Callable[[Flags, Runtime], None]  # its docstring is the command's help
-    options: Sequence[type[Options]]
-    runs: Literal[1, "+"] | None = None  # how many run directories follow the command's name
-    without: Collection[str] = ()  # fields of the options that this command has no use for
+    """`function` takes the run folders if it has any, each of `options`, and the runtime."""
+
+    function: Callable[..., object]  # Its docstring is the command's help.
+    options: Sequence[type[Options] | type[Config]]
+    runs: Literal[1, "+"] | None = None  # how many run folders follow the command's name
+    without: Collection[str] = ()  # options of those groups that this command has no use for
+    defaults: Mapping[str, str] = field(
+        default_factory=dict
+    )  # for --help, where a recipe sets them
+
+    def groups(self) -> list[type[Options]]:
+        nested = (kind.groups() if issubclass(kind, Config) else [kind] for kind in self.options)
+        return [*(group for groups in nested for group in groups), DeviceOptions]
+
+    def names(self) -> list[str]:
+        return [n for group in self.groups() for n in field_types(group) if n not in self.without]
+
+    def __call__(self, typed: Typed, runtime: Runtime) -> Any:
+        """A Config is passed as it was typed, since its defaults depend on the data."""
+        runs = [typed["runs"]] if self.runs else []
+        options = (typed if issubclass(kind, Config) else kind.of(typed) for kind in self.options)
+        return self.function(*runs, *options, runtime)
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,60 +59,50 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see {self.prog} --help)")
 
 
-def size(text: str) -> Size:
-    height, _, width = text.lower().partition("x")
-    return int(height), int(width or height)
+class StoreOnce(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, name: str | None = None) -> None:
+        if (first := getattr(namespace, self.dest, value)) != value:
+            parser.error(f"{name} takes one value, but was given {first} and {value}")
+        setattr(namespace, self.dest, value)
 
 
-def _argument(kind: Any) -> dict[str, Any]:
-    """How argparse reads a field of this type."""
-    if get_origin(kind) in (Union, types.UnionType):  # X | None
-        kind = get_args(kind)[0]
+def _argument(name: str, kind: Any) -> dict[str, Any]:
+    """Values stay text here, and the options convert and check them."""
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if kind == Size:
-        return {"type": size, "metavar": "H[xW]"}
-    if get_origin(kind) is Literal:
-        return {"choices": get_args(kind)}
-    if get_origin(kind) is not tuple:
-        return {"type": kind, "metavar": {int: "N", float: "X", Path: "PATH"}.get(kind, "NAME")}
-    items = get_args(kind)
-
-    def comma_list(text: str) -> tuple:
-        values = tuple(items[0](part.strip()) for part in text.strip(", ").split(","))
-        if items[-1] is not ... and len(values) != len(items):
-            raise argparse.ArgumentTypeError(f"takes {len(items)} values, with commas between")
-        return values
-
-    return {"type": comma_list, "metavar": "A,B"}
+    placeholders = {int: "N", float: "X", Path: "PATH", Size: "H[xW]", str: "NAME"}
+    choices = "{" + ",".join(get_args(kind)) + "}" if get_origin(kind) is Literal else "A,B"
+    action = StoreOnce if name in ONLY_ONCE else "store"
+    return {"action": action, "metavar": placeholders.get(kind, choices)}
 
 
-def _add_options(
-    parser: argparse.ArgumentParser, options: type[Options], without: Collection[str]
-) -> None:
-    group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
-    kinds = get_type_hints(options)
-    for spec in fields(options):
-        if spec.name in without:
-            continue
-        default = spec.default
-        shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
-        text = spec.metadata["help"] + (f" (default: {shown})" if default else "")
-        group.add_argument(
-            flag(spec.name), help=text.replace("%", "%%"), **_argument(kinds[spec.name])
-        )
+def _add_options(parser: argparse.ArgumentParser, command: Command) -> None:
+    common = parser.add_argument_group("most used")
+    for options in command.groups():
+        group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
+        for spec in fields(options):
+            if spec.name in command.without:
+                continue
+            default = command.defaults.get(spec.name, spec.default)
+            shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
+            text = spec.metadata["help"] + (f" (default: {shown})" if default else "")
+            (common if spec.name in COMMON else group).add_argument(
+                flag(spec.name),
+                help=text.replace("%", "%%"),
+                **_argument(spec.name, field_types(options)[spec.name]),
+            )
 
 
-def typed(*words: object) -> str:
-    """A command as the user would type it, to start the program as it was started."""
+def command_line(*words: object) -> str:
+    """A command for the user to type, which starts the program as it was started."""
     script = Path(sys.argv[0])
     start = ["python", str(script)] if script.name == "main.py" else ["podium"]
     return shlex.join([*start, *map(str, words)])
 
 
-def parse(argv: Sequence[str], commands: Mapping[str, Command]) -> tuple[Command, Flags]:
+def parse(argv: Sequence[str], commands: Mapping[str, Command]) -> tuple[Command, Typed]:
     """The first command is the default one."""
-    program = typed()
+    program = command_line()
     parser = Parser(prog=program, description="Fine-tune image classifiers and detectors.")
     choices = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in commands.items():
@@ -119,21 +110,20 @@ def parse(argv: Sequence[str], commands: Mapping[str, Command]) -> tuple[Command
         subparser = choices.add_parser(
             name,
             help=summary,
-            description=summary,
+            description=f"{summary} Commands, each with its own --help: {', '.join(commands)}.",
             usage=f"{program} {name} {'RUN ' if command.runs else ''}[options]",
-            epilog=f"Commands: {', '.join(commands)}. Each has its own --help.",
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
             prog=f"{program} {name}",
         )
         if command.runs:
-            subparser.add_argument("runs", nargs=command.runs, type=Path, metavar="RUN")
-        for options in (*command.options, DeviceOptions):
-            _add_options(subparser, options, command.without)
+            count = None if command.runs == 1 else command.runs
+            subparser.add_argument("runs", nargs=count, type=Path, metavar="RUN")
+        _add_options(subparser, command)
     if not argv or argv[0].startswith("-"):
         argv = [next(iter(commands)), *argv]
-    values = vars(parser.parse_args(argv))
-    return commands[values.pop("command")], Flags(values)
+    typed = vars(parser.parse_args(argv))
+    return commands[typed.pop("command")], typed
 
 
 def _advice(error: Exception) -> str | None:
@@ -152,20 +142,26 @@ def _advice(error: Exception) -> str | None:
 
 
 def run_command(commands: Mapping[str, Command], argv: Sequence[str]) -> int:
-    """The exit status: 0, 1 after an error, or 130 after a signal."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may not fit the terminal's code.
+    """The exit status: 0, 1 after an error, or 130 after a signal.
+
+    Settings of the whole process are made here, so that the Python API leaves them alone.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not encode every class name.
         sys.stdout.reconfigure(errors="replace")
     try:
-        command, flags = parse(argv, commands)
-        with interrupts.caught(), open_runtime(flags.over(DeviceOptions())) as runtime:
-            command.function(flags, runtime)
+        command, typed = parse(argv, commands)
+        with interrupts.caught(), open_runtime(DeviceOptions.of(typed)) as runtime:
+            if runtime.device.type == "cpu":
+                keep_freed_memory()
+            command(typed, runtime)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
         if (message := _advice(error)) is None:
             raise
         if int(os.environ.get("LOCAL_RANK", 0)):
-            time.sleep(5)  # If the first rank fails too, it speaks, and torchrun ends this one.
+            # Usually rank 0 has the same error. It prints it, and torchrun then ends this rank.
+            time.sleep(5)
         print(f"error: {message}", file=sys.stderr)
         return 1
     return 0

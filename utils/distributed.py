@@ -2,9 +2,10 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, cast
 
@@ -12,14 +13,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-# Imported later, as optimisers do, this module would hold the process group in its default
-# arguments. The group's threads would then live on into Python's exit, and at times abort it.
+# This must be imported before the process group exists, or its default arguments keep the group
+# alive. The group's threads could then abort the process while Python exits.
 import torch.distributed.nn
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from .errors import UserError, require
-from .memory import keep_freed_memory
 from .options import Options, option
 
 Result = TypeVar("Result")
@@ -44,6 +44,7 @@ class Runtime:
     local_rank: int = 0
     world_size: int = 1
     compile: bool = False
+    verbose: bool = True
 
     @property
     def is_main(self) -> bool:
@@ -56,15 +57,31 @@ class Runtime:
         )
 
     def log(self, text: str) -> None:
-        if self.is_main:
+        if self.is_main and self.verbose:
             print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        """A note in a command's output, or a Python warning where nothing is printed."""
+        if self.verbose:
+            self.log(f"note: {text}")
+        else:
+            warnings.warn(text, stacklevel=2)
 
     def bar(self, label: str, total: int, done: int = 0) -> tqdm:
         """A progress bar with time left. In a log file it shows up only for long waits."""
         timing = {"delay": 0.5} if os.isatty(2) else {"delay": 30, "mininterval": 30}
-        return tqdm(
-            desc=label, total=total, initial=done, leave=False, disable=not self.is_main, **timing
-        )
+        hidden = not (self.is_main and self.verbose)
+        return tqdm(desc=label, total=total, initial=done, leave=False, disable=hidden, **timing)
+
+    def track(self, label: str, items: Sequence[Result]) -> Iterable[Result]:
+        """The items, with a progress bar if there are several."""
+        if len(items) < 2:
+            yield from items
+            return
+        with self.bar(label, len(items)) as bar:
+            for item in items:
+                yield item
+                bar.update()
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, self.amp, enabled=self.amp is not None)
@@ -74,6 +91,13 @@ class Runtime:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed the generators, and afterwards put them back as they were."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            self.seed(seed)
+            yield
 
     def send(self, array: np.ndarray) -> Tensor:
         """Copy to the device without waiting for the work queued on it."""
@@ -91,12 +115,12 @@ class Runtime:
         ids = [self.device] if self.device.type == "cuda" else None
         return nn.parallel.DistributedDataParallel(model, ids, gradient_as_bucket_view=True)
 
-    def syncing(self, model: nn.Module, now: bool) -> AbstractContextManager:
+    def sync_gradients(self, model: nn.Module, now: bool) -> AbstractContextManager:
         """While gradients accumulate, ranks exchange them only after the last batch."""
         wrapped = model if isinstance(model, nn.parallel.DistributedDataParallel) else None
         return wrapped.no_sync() if wrapped and not now else nullcontext()
 
-    def share_buffers(self, model: nn.Module) -> None:
+    def broadcast_buffers(self, model: nn.Module) -> None:
         """Give every rank the main rank's BatchNorm statistics, which are the ones saved."""
         if self.world_size > 1:
             for buffer in model.buffers():
@@ -116,7 +140,7 @@ class Runtime:
         return box[0]
 
     def any(self, condition: bool) -> bool:
-        """Whether the condition holds on some rank. Hosts meet here; devices are not waited for."""
+        """Whether it holds on some rank. The all-reduce is on the CPU, so no GPU is synced."""
         count = torch.tensor(int(condition))
         if self.world_size > 1:
             dist.all_reduce(count)
@@ -126,7 +150,7 @@ class Runtime:
         self.any(False)
 
     def main_process_first(self, work: Callable[[], Result]) -> Result:
-        """One rank a machine goes first and fills a cache, which the others then find."""
+        """The first rank of each machine does the work and fills a cache, before the others."""
         if self.local_rank != 0:
             self.barrier()
             return work()
@@ -139,31 +163,36 @@ class Runtime:
         return result
 
 
-@contextmanager
-def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
-    rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
+def local_runtime(options: DeviceOptions, local_rank: int = 0, ranks: int = 1) -> Runtime:
+    """The device and the precision of one of a machine's `ranks`."""
     on_gpu = options.device == "cuda" or (options.device is None and torch.cuda.is_available())
     device, half = torch.device("cpu"), torch.bfloat16
     if on_gpu:
-        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        gpus = torch.cuda.device_count()
         require(
             ranks <= gpus,
             f"{ranks} GPU(s) needed and {gpus} found: lower --nproc_per_node, or pass --device cpu",
         )
         device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
         if not torch.cuda.is_bf16_supported(including_emulation=False):
             half = torch.float16
-    else:
-        keep_freed_memory()
+    amp = on_gpu if options.amp is None else options.amp
+    return Runtime(device, half if amp else None, local_rank=local_rank, compile=options.compile)
+
+
+@contextmanager
+def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
+    """Joins the other ranks, if torchrun started any."""
+    rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+    world_size, ranks = (int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    runtime = replace(local_runtime(options, local_rank, ranks), rank=rank, world_size=world_size)
+    if on_gpu := runtime.device.type == "cuda":
+        torch.cuda.set_device(runtime.device)
+        torch.backends.cudnn.benchmark = True
     if world_size > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=TIMEOUT)
-    amp = on_gpu if options.amp is None else options.amp
-    runtime = Runtime(device, half if amp else None, rank, local_rank, world_size, options.compile)
     yield runtime
-    if world_size > 1:  # Not after an error: the other ranks may never come.
+    if world_size > 1:  # This is skipped after an error, when the other ranks may never arrive.
         runtime.barrier()
-        gc.collect()  # DDP wrappers hold the group too
+        gc.collect()  # DDP wrappers hold the group too.
         dist.destroy_process_group()

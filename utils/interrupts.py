@@ -20,11 +20,11 @@ class Interrupts:
     @contextmanager
     def caught(self) -> Iterator[None]:
         """Within this, both signals raise KeyboardInterrupt, and only once."""
-        self.requested = False
         earlier = [signal.signal(number, self._receive) for number in SIGNALS]
         try:
             yield
         finally:
+            self.requested = False
             for number, handler in zip(SIGNALS, earlier, strict=True):
                 signal.signal(number, handler)
 

@@ -4,9 +4,9 @@ import json
 import pickle
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -19,14 +19,22 @@ from torch import Tensor
 from .distributed import Runtime
 from .errors import UserError, require, some_of
 from .evaluation.predictions import Predictions
-from .files import PARTIAL, atomic_write, held_folder, write_json
-from .options import Options, flag, option
+from .files import PARTIAL, atomic_write, file_digest, held_folder, write_json
+from .options import Config, Options, Typed, flag, option
+from .tasks import Task, stored_task
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, SPLIT = "config.json", "metrics.jsonl", "summary.json", "split.json"
 WEIGHTS, CHECKPOINT, REPORT = "best.safetensors", "last.pt", "report.html"
+LABEL_ISSUES = "label_issues.csv"
+RUN_FILES = (
+    *(CONFIG, METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT, LABEL_ISSUES),
+    *(f"{split}.npz" for split in ("train", "val", "val_before_refit", "test")),
+    *("fold-[0-9]*", "events.out.tfevents.*"),
+)
+TABLE_OPTIONS = ("data", "val_data", "test_data", "extra_data")
 # Files may move between a run and its resumption. The "data" digest tells if they changed.
-MOVABLE = {"data", "val_data", "test_data", "image_dir", "output_dir", "resume"}
+MOVABLE = {*TABLE_OPTIONS, "image_dir", "output_dir", "resume"}
 
 
 @dataclass(frozen=True)
@@ -36,34 +44,45 @@ class RunOptions(Options):
     seed: int = option(0, "seeds the new weights, the order and the augmentation", 0, 2**32 - 1)
 
 
-def make_config(task: str, options: Sequence[Options], **facts: Any) -> dict[str, Any]:
+def make_config(kind: str, options: Config, **metadata: Any) -> dict[str, Any]:
     """All that is needed to reopen a run, as it reads back from JSON."""
-    values = {name: value for group in options for name, value in asdict(group).items()}
-    config = {"format": FORMAT, "task": task, **facts, "options": values}
+    values = options.values()
+    tables = (values[name] for name in TABLE_OPTIONS if values.get(name))
+    digests = {str(table.resolve()): file_digest(table) for table in tables if table.is_file()}
+    config = {"format": FORMAT, "task": kind, **metadata, "tables": digests, "options": values}
     return json.loads(json.dumps(config, default=str))
 
 
-def _differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
-    """Options that a later release adds are absent from `stored`, and are not compared."""
+def _changed(names: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)} was {old[name]} and is now {new[name]}"
+        for name in names
+        if name not in MOVABLE and old[name] != new[name]
+    ]
+
+
+def _other_data(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
     found = ["the images, labels or split differ"] if stored["data"] != given["data"] else []
-    for name, old in stored["options"].items():
-        if name not in MOVABLE and old != given["options"].get(name, old):
-            found.append(f"{flag(name)} was {old} and is now {given['options'][name]}")
     return found + [
         f"{name} was {stored[name]} and is now {given[name]}"
-        for name in ("task", "classes", "ranks")
+        for name in ("classes", "ranks")
         if stored[name] != given[name]
     ]
 
 
-def common_classes(runs: Sequence["Run"]) -> list[str]:
-    first = runs[0].config["classes"]
-    for run in runs:
-        classes = run.config["classes"]
+def common_task(runs: Sequence["Run"]) -> Task:
+    """The first run's task. Runs can be blended only if they predict the same things."""
+    first = runs[0].task
+    for run in runs[1:]:
+        task = run.task
         require(
-            classes == first,
-            f"{run.folder} has the classes {some_of(classes)}, "
-            f"and {runs[0].folder} has {some_of(first)}",
+            task.name == first.name,
+            f"{run.folder} is a {task.name} run, and {runs[0].folder} a {first.name} one",
+        )
+        require(
+            task.classes == first.classes,
+            f"{run.folder} has the classes {some_of(task.classes)}, "
+            f"and {runs[0].folder} has {some_of(first.classes)}",
         )
     return first
 
@@ -99,8 +118,10 @@ class Run:
                 used = f"{folder} already holds a run: choose another --output-dir"
                 require(options.resume, f"{used}, or continue its training with --resume")
             else:
-                for file in (METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT):
-                    require(not run.has(file), f"{folder / file} is in the way of a new run")
+                # Event files have names of their own, so they are never in the way.
+                found = [str(file) for name in RUN_FILES[:-1] for file in folder.glob(name)]
+                for files in filter(None, runtime.gather(found)):
+                    raise UserError(f"{files[0]} is in the way of a new run")
             try:
                 yield run
             except KeyboardInterrupt:
@@ -110,42 +131,62 @@ class Run:
                 raise
 
     @classmethod
-    def open(cls, folder: Path, task: str, runtime: Runtime) -> Self:
+    def open(cls, folder: Path, runtime: Runtime, kind: str | None = None) -> Self:
         run = cls(folder, runtime)
-        require((folder / CONFIG).is_file(), f"{folder} is not a run: it has no {CONFIG}")
-        require(run.config["task"] == task, f"{folder} is a {run.config['task']} run, not {task}")
+        require(run.holds(CONFIG), f"{folder} is not a run: it has no {CONFIG}")
+        run.require_kind(run.config, kind)
         return run
 
-    def _continues(self, config: dict[str, Any]) -> bool:
-        """Whether there is work here to continue. Work with another configuration is refused."""
-        started = any(
-            any(self.folder.glob(name)) for name in (SUMMARY, CHECKPOINT, f"fold-*/{CHECKPOINT}")
+    def require_kind(self, config: dict[str, Any], kind: str | None) -> None:
+        require(
+            kind in (None, config["task"]), f"{self.folder} is a {config['task']} run, not {kind}"
         )
-        for stored in filter(None, self.runtime.gather(self.config if started else None)):
-            differences = "; ".join(_differences(stored, config))
+
+    def _started(self) -> list[dict[str, Any]]:
+        """The config of each rank that has work here to continue."""
+        names = SUMMARY, CHECKPOINT, f"fold-*/{CHECKPOINT}"
+        started = any(any(self.folder.glob(name)) for name in names)
+        return [c for c in self.runtime.gather(self.config if started else None) if c]
+
+    def resumed(self, typed: Typed, options: type[Config], kind: str) -> Typed:
+        """The options to go on with: all the stored ones, if there is work here to continue.
+
+        Only what was typed is compared with them, so a later change of defaults refuses no run.
+        """
+        for config in self._started()[:1]:
+            self.require_kind(config, kind)
+            stored = options.stored(config["options"]).values()
+            given = options.of(stored | dict(typed)).values()
+            differences = "; ".join(_changed(filter(stored.__contains__, typed), stored, given))
             require(not differences, f"cannot resume {self.folder}: {differences}")
-        return started
+            return given | {"image_size": config["size"]}
+        return typed
 
     def is_finished(self, config: dict[str, Any]) -> bool:
-        configs = self.runtime.gather(config)
-        for rank, theirs in enumerate(configs):
-            differences = "; ".join(_differences(configs[0], theirs))
+        """Also checks that the ranks, and any stored work, have the same data."""
+        first, *others = self.runtime.gather(config)
+        for rank, theirs in enumerate(others, 1):
+            options = _changed(first["options"], first["options"], theirs["options"])
+            differences = "; ".join(_other_data(first, theirs) + options)
             require(not differences, f"rank {rank} has another job than rank 0: {differences}")
-        self._continues(config)
-        if finished := self.has(REPORT):
+        for stored in self._started():
+            differences = "; ".join(_other_data(stored, config))
+            require(not differences, f"cannot resume {self.folder}: {differences}")
+        if finished := self.runtime.any(self.holds(REPORT)):
             self.runtime.log(f"{self.folder} has finished already: see {self.folder / REPORT}")
         return finished
 
     def begin(self, config: dict[str, Any]) -> None:
-        if not self._continues(config):
-            self.write_json(CONFIG, config)
+        """A run that is continued keeps its config.json, which a new main machine is sent."""
+        started = self._started()
+        if not (started and self.holds(CONFIG)):
+            self.write_json(CONFIG, started[0] if started else config)
         if self.runtime.is_main:
             for leftover in self.folder.glob(f"{PARTIAL}*"):
                 leftover.unlink()
 
-    def has(self, name: str) -> bool:
-        """Whether any machine has the file. All ranks must ask together."""
-        return self.runtime.any((self.folder / name).exists())
+    def holds(self, name: str) -> bool:
+        return (self.folder / name).is_file()
 
     def fold(self, index: int) -> Self:
         return type(self)(self.folder / f"fold-{index + 1}", self.runtime)
@@ -165,6 +206,12 @@ class Run:
             "upgrade Podium",
         )
         return config
+
+    @property
+    def task(self) -> Task:
+        """With the decision rule that was fitted on validation, once the run has finished."""
+        summary = self.read_json(SUMMARY) if self.holds(SUMMARY) else {}
+        return stored_task(self.config, summary.get("rule", ()))
 
     def read(self, name: str, reader: Callable[[Path], Any]) -> Any:
         path = self.folder / name
@@ -198,7 +245,7 @@ class Run:
 
     def predictions(self, split: str) -> Predictions:
         require(split in self.read_json(SUMMARY), f"{self.folder} has no {split} split")
-        return self.read(f"{split}.npz", Predictions.load)
+        return self.read(f"{split}.npz", lambda path: Predictions.load(path, self.task))
 
     def validated_split(self) -> str:
         """After a refit, only the weights from before it have a validation score."""

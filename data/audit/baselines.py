@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ...utils.evaluation.metrics import weighted_f1
+from ...utils.evaluation.metrics import METRICS
 from ..dataset import ImageSet
 from ..splits import Split
 
@@ -89,7 +89,7 @@ def fit_baselines(
         Baseline(
             name,
             float(np.mean(guess == targets)),
-            weighted_f1(targets, guess, len(images.classes)),
+            METRICS["f1"](targets, guess),
             len(train),
             len(val),
         )

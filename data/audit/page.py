@@ -5,15 +5,19 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ...utils.errors import some_of
+from ...utils.errors import require, some_of
 from ...utils.files import write_text
+from ...utils.options import Options, option
+from ...utils.outputs import require_own
 from ...utils.report import html
 from ...utils.report.figures import figure_png, keyed_name, labels_figure, sizes_figure
 from ...utils.report.html import Html, chart, note, section, table, tag
+from ...utils.run import CONFIG
 from ..dataset import ImageSet
 from ..decode import Header
 from ..duplicates import Pair
@@ -26,6 +30,20 @@ PAGE, DUPLICATES = "report.html", "duplicates.csv"
 SHEET_CLASSES, SHEET_IMAGES, SHOWN_PAIRS, THUMBNAIL = 30, 10, 24, 160
 IMBALANCE = 3  # the largest class against the smallest
 FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # A signed number is harmless.
+
+
+@dataclass(frozen=True)
+class InspectOptions(Options):
+    output_dir: Path | None = option(None, "gets the page and duplicates.csv (default: in runs/)")
+    probe: bool = option(True, "also score a linear probe on DINOv2's features, which is slower")
+
+    def check_output(self) -> None:
+        if folder := self.output_dir:
+            require(
+                not (folder / CONFIG).exists(), f"{folder} holds a run: choose another --output-dir"
+            )
+            require_own(folder / PAGE, "<!doctype html>.*<title>Inspection of the data</title>")
+            require_own(folder / DUPLICATES, "first_id,second_id,")
 
 
 def write_inspection(

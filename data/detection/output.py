@@ -17,6 +17,7 @@ from ...utils.evaluation.average_precision import ClassScore, Detections, Outcom
 from ...utils.evaluation.metrics import describe_scores
 from ...utils.files import atomic_write, write_text
 from ...utils.options import Options, option
+from ...utils.outputs import require_own
 from ...utils.report import html
 from ...utils.report.classification import training_section
 from ...utils.report.figures import BLUE, GREEN, figure_png, precision_recall_figure
@@ -26,6 +27,7 @@ from ...utils.training.tensorboard import TensorBoardLogger
 from ..decode import probe, read_image
 from ..pixels import THREADS
 from .dataset import DetectionSet
+from .selective_search import Setting
 
 RED = "#dc2626"
 LONGEST_SIDE, PAGE_SIDE, PAGE_PICTURES = 1280, 400, 8
@@ -40,8 +42,11 @@ class DetectOptions(Options):
     )
     pictures: bool = option(True, "draw the boxes on copies of the images")
     batch_size: int = option(0, "images a batch (8); for CatNet, crops (16)", 0)
+    search: Setting | None = option(None, "Selective Search's setting (default: the run's)")
+    proposals: int | None = option(None, "how many proposals to use (default: the run's)", 1)
 
     def check_output(self, paths: Sequence[Path]) -> None:
+        require_own(self.output_dir / "detections.csv", "image,label,score,xmin,ymin,xmax,ymax\n")
         pictures = (self.output_dir / "pictures").resolve()
         inside = [path for path in paths if path.resolve().parent == pictures]
         require(not inside, f"{pictures} holds some of the images: choose another --output-dir")
@@ -141,10 +146,10 @@ def _pictures(
     )
 
 
-def publish_detector(
+def write_detector_results(
     run: Run,
     data: DetectionSet,
-    progress: TrainState,
+    state: TrainState,
     found: dict[str, Detections],
     threshold: float,
 ) -> None:
@@ -159,27 +164,27 @@ def publish_detector(
         split: means[split] | {"classes": {k: mean_scores({k: s}) for k, s in classes.items()}}
         for split, classes in scores.items()
     }
-    stages = {record["stage"]: record for record in progress.history}  # each stage's last epoch
+    stages = {record["stage"]: record for record in state.history}  # each stage's last epoch
     run.write_json(SUMMARY, summary | {"stages": stages})
     tiles = [
         (f"{s} AP50", f"{m['ap50']:.3f}", f"{len(rows[s])} images") for s, m in means.items() if m
     ]
-    body = [html.tiles(tiles), training_section([progress.history], {})]
-    with TensorBoardLogger(run, progress.total_steps) as board:
-        board.hyperparameters(config["options"], means)
-        for split in list(found)[-1:]:
-            figure = precision_recall_figure(scores[split])
-            board.figure(f"precision_recall/{split}", figure)
-            lines = [(name, s.objects, s.ap, s.ap_11_point) for name, s in scores[split].items()]
-            table = html.table(["Class", "Objects", "AP50", "AP50, 11-point"], lines)
-            chart = html.chart(figure_png(figure), "precision against recall")
-            body.append(
-                html.section(
-                    f"Scores on {split}",
-                    html.columns(html.tag("div", chart), html.tag("div", table)),
-                )
+    body = [html.tiles(tiles), training_section([state.history], {})]
+    logger = TensorBoardLogger(run, state.total_steps)
+    logger.hyperparameters(config["options"], means)
+    for split in list(found)[-1:]:
+        figure = precision_recall_figure(scores[split])
+        logger.png(f"precision_recall/{split}", figure_png(figure))
+        lines = [(name, s.objects, s.ap, s.ap_11_point) for name, s in scores[split].items()]
+        table = html.table(["Class", "Objects", "AP50", "AP50, 11-point"], lines)
+        chart = html.chart(figure_png(figure), "precision against recall")
+        body.append(
+            html.section(
+                f"Scores on {split}",
+                html.columns(html.tag("div", chart), html.tag("div", table)),
             )
-            body.append(_pictures(data, rows[split], found[split], scores[split], threshold))
+        )
+        body.append(_pictures(data, rows[split], found[split], scores[split], threshold))
     title = run.folder.resolve().name, f"{config['options']['arch']} detector"
     run.write(REPORT, html.page(*title, *body, html.options_section(config["options"])))
     for split, values in means.items():

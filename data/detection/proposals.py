@@ -2,11 +2,13 @@
 
 import signal
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ...utils.distributed import Runtime
@@ -23,7 +25,7 @@ IMAGES_A_WORKER = 4  # Fewer do not repay starting one.
 
 @dataclass(frozen=True)
 class SearchOptions(Options):
-    search: Setting = option("fast", "Selective Search's setting; detect takes the run's")
+    search: Setting = option("fast", "Selective Search's setting")
     proposals: int = option(300, "how many of each image's proposals to use", 1)
 
 
@@ -52,12 +54,11 @@ def _ignore_signals(worker: int) -> None:
 
 @dataclass(frozen=True)
 class Proposals:
-    """Images with their proposals, and the rows to look at."""
+    """Decoded images, with the boxes that Selective Search proposes for each."""
 
     store: DeviceArray
     digest: str
-    proposals: np.ndarray  # [N, R, 4]: each image's boxes, best first, then zeros
-    rows: np.ndarray
+    boxes: np.ndarray  # [N, R, 4]: each image's boxes, best first, then zeros
 
     @classmethod
     def search(
@@ -69,6 +70,7 @@ class Proposals:
             results = DataLoader(
                 _Searches(paths, options.search),
                 num_workers=min(THREADS, len(paths) // IMAGES_A_WORKER),
+                generator=torch.Generator(),  # or it would draw from the global one
                 collate_fn=np.stack,
                 worker_init_fn=_ignore_signals,
             )
@@ -78,14 +80,15 @@ class Proposals:
                     bar.update()
 
         search = SEARCHES[options.search]
-        key = key_of("proposals", list(map(file_stamp, paths)), search)
-        needed = len(paths) * search.most_boxes * 16  # bytes
-        try:
-            proposals, _ = runtime.main_process_first(lambda: cached_array(key, needed, chunks))
-        except NoRoom:
+        needed, proposals = len(paths) * search.most_boxes * 16, None  # bytes
+        if pixels.digest:  # Images that were not worth caching have none.
+            key = key_of("proposals", list(map(file_stamp, paths)), search)
+            with suppress(NoRoom):
+                proposals, _ = runtime.main_process_first(lambda: cached_array(key, needed, chunks))
+        if proposals is None:
             proposals = np.concatenate(list(chunks({})))
         best = np.array(proposals[:, : options.proposals])
-        return cls(DeviceArray(pixels.array, runtime), pixels.digest, best, np.arange(len(paths)))
+        return cls(DeviceArray(pixels.array, runtime), pixels.digest, best)
 
 
 def are_boxes(proposals: np.ndarray) -> np.ndarray:

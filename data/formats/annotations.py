@@ -11,6 +11,7 @@ import numpy as np
 
 from ...utils.errors import UserError, require, some_of
 from ...utils.options import Options, option
+from ...utils.tasks import Multiclass
 from ..dataset import Files
 from ..decode import BadImage, probe
 from . import coco, voc, yolo
@@ -276,7 +277,7 @@ def read_annotations(options: AnnotationOptions) -> Annotations:
         notes.append(f"the training split has no {some_of(unseen)}: not learned, and not scored")
     kinds, strata = _strata(objects, origins, classes, options.rare_strata)
     ids, paths = [entry.id for entry in entries], [entry.path for entry in entries]
-    files = Files(ids, paths, kinds, strata, origins, None)
+    files = Files(ids, paths, Multiclass(kinds), strata, origins, None)
     return Annotations(files, objects, classes, unreadable, notes, layout.class_ids)
 
 

@@ -1,4 +1,7 @@
-"""Which augmentations are on, and how strong. `data.transforms.pipeline` applies them."""
+"""Which augmentations are on, and how strong.
+
+To add one, give it a field here, and apply it in pipeline.py.
+"""
 
 from dataclasses import dataclass, fields
 
@@ -15,7 +18,7 @@ class Augmentation(Options):
     quarter_turns: bool = option(False, "turn by 0, 90, 180 or 270 degrees")
     zoom: float = option(1.0, "zoom in by up to this factor, on a window inside the image", 1, 10)
     rotate: float = option(0.0, "rotate by up to this many degrees either way", 0, 180)
-    shift: float = option(0.0, "shift by up to this share of each side", 0, 1)
+    shift: float = option(0.0, "shift by up to this fraction of each side", 0, 1)
     scale: tuple[float, float] = option((1.0, 1.0), "range of sizes about the centre", 0.1, 10)
     distort: float = option(0.0, "probability of optical, grid or piecewise distortion", 0, 1)
     distort_strength: float = option(1.0, "multiplies the size of each distortion", 0, 3)
@@ -24,13 +27,13 @@ class Augmentation(Options):
     brightness: float = option(0.0, "jitter brightness by a factor of 1 +- this", 0, 1)
     contrast: float = option(0.0, "jitter contrast by a factor of 1 +- this", 0, 1)
     saturation: float = option(0.0, "jitter saturation by a factor of 1 +- this", 0, 1)
-    hue: float = option(0.0, "jitter hue by up to this share of a turn", 0, 0.5)
+    hue: float = option(0.0, "jitter hue by up to this fraction of a turn", 0, 0.5)
     grey: float = option(0.0, "probability of losing all colour", 0, 1)
     tone: float = option(0.0, "probability of CLAHE, a brightness or a contrast change", 0, 1)
     tone_clip: tuple[float, float] = option((1.0, 2.0), "range of CLAHE's clip limit", 1, 256)
     tone_change: float = option(0.2, "largest change of brightness or contrast by --tone", 0, 1)
     hsv: float = option(0.0, "probability of shifting hue, saturation and value", 0, 1)
-    hsv_hue: float = option(0.111, "largest shift of hue, as a share of a turn", 0, 0.5)
+    hsv_hue: float = option(0.111, "largest shift of hue, as a fraction of a turn", 0, 0.5)
     hsv_saturation: float = option(0.118, "largest shift of saturation", 0, 1)
     hsv_value: float = option(0.078, "largest shift of value", 0, 1)
 
@@ -51,13 +54,25 @@ class Augmentation(Options):
             if isinstance(value, tuple):
                 require(value[0] <= value[1], f"{flag(name)} takes its lower end first")
 
+    def in_effect(self) -> "Augmentation":
+        """With the defaults for settings that do nothing, such as a hole's size with no cutout."""
+        can_leave_image = self.rotate or self.shift or self.distort or self.scale != (1, 1)
+        return Augmentation.of(
+            {
+                name: value
+                for name, value in vars(self).items()
+                # `noise` switches `noise_sigma` on, and so on.
+                if getattr(self, name.split("_")[0], True)
+                and (name != "reflect" or can_leave_image)
+            }
+        )
+
     def describe(self) -> str:
         """What is on, such as "flip 0.5, scale 0.5-1.5"."""
         parts = []
         for spec in fields(self):
-            value, name = getattr(self, spec.name), spec.name.replace("_", " ")
-            switch = getattr(self, spec.name.split("_")[0], True)  # `noise` for `noise_sigma`
-            if value != spec.default and switch:
+            value, name = getattr(self.in_effect(), spec.name), spec.name.replace("_", " ")
+            if value != spec.default:
                 numbers = value if isinstance(value, tuple) else (value,)
                 shown = "-".join(f"{number:g}" for number in numbers)
                 parts.append(name if value is True else f"{name} {shown}")

@@ -1,53 +1,91 @@
-"""Whole images with their regions, for the shared-trunk detector.
-
-Augmentation is a fixed list of views of each image, so that a frozen trunk runs once a view.
-Row `view * images + image` is one view, and view 0 is the image as it is.
-`models.detection.crops` offers `main` the same functions and constants for CatNet.
-"""
+"""The region detector: a backbone runs once an image, and a head reads each proposal from it."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ...data.cache import key_of
-from ...data.detection.dataset import DetectionSet, DetectorOptions
+from ...data.detection.dataset import DetectionSet
+from ...data.detection.loaders import COLOURS, ViewLoader, draw_windows
 from ...data.detection.proposals import Proposals, are_boxes
 from ...data.loader import Batch, Loader
 from ...data.samplers import shuffle
-from ...data.transforms.pipeline import augment, resize
-from ...data.transforms.presets import Augmentation
-from ...utils.box_ops import area, decode, encode, iou, roi_align, seen_through
+from ...utils.box_ops import (
+    DELTA_SCALE,
+    area,
+    decode,
+    delta_loss,
+    encode,
+    iou,
+    roi_align,
+    seen_through,
+)
+from ...utils.errors import require
 from ...utils.evaluation.average_precision import Detections, mean_scores
 from ...utils.options import Size
-from ...utils.training.losses import DELTA_SCALE, region_loss
 from ...utils.training.optim import OptimOptions
 from ...utils.training.stage import Stage
-from .postprocess import select_detections
+from ..backbones.base import chain
+from ..build import build_model, has_weights
+from ..inference import infer
+from ..network import Network
+from ..recipes import fit_size
+from ..registry import find_arch
+from .base import Detector, Pictures
+from .postprocess import nms_with_voting, select_detections
 
-DEFAULTS: dict[str, object] = {}
-BATCH_SIZE = 8  # images, when detecting
-COLOURS = Augmentation(brightness=0.3, contrast=0.3, saturation=0.3, hue=0.03, grey=0.15)
-WINDOW_SIDES = 0.7, 1.7  # of a view, in image sides; above 1 it shrinks the objects
+CHANNELS, CELLS, HIDDEN = 64, 8, 256
+CONTEXT = 0.2  # A region is read with this fraction of its side added at each edge.
+VIT_SIDE, CNN_SIDE = 252, 448  # maps of 18 x 18 and 14 x 14
 RANDOM_REGIONS, CLOSE_REGIONS, SHAKEN_OBJECTS = 32, 16, 16  # of each image, in each step
 GRADED_IOU = 0.35, 0.85  # A region's target rises from 0 to 1 here, so better boxes rank higher.
 REGRESSED_IOU = 0.4
-TRUNK_SHARE = 0.05  # of the rate, for tuned pretrained layers
-LOWEST_SCORE, THRESHOLD = 0.005, 0.5  # for average precision, and for `detect`
+BACKBONE_LR_SCALE = 0.05  # for tuned pretrained layers
+BATCH_SIZE = 8  # images, when detecting
 
 
-def draw_windows(images: int, views: int, seed: int) -> np.ndarray:
-    """[views * images, 4]: the box of its image that each view shows. xmin > xmax mirrors it."""
-    generator = np.random.default_rng(seed)
-    least, most = WINDOW_SIDES
-    sides = least * (most / least) ** generator.random((views, images, 1))
-    sides = sides * generator.uniform(0.85, 1.15, (views, images, 2))
-    sides[:2] = 1
-    low = (1 - sides) * generator.random(sides.shape)
-    windows = np.concatenate([low, low + sides], -1)
-    windows[1::2] = windows[1::2][..., [2, 1, 0, 3]]
-    return windows.reshape(-1, 4).astype(np.float32)
+class RegionHead(nn.Module):
+    """The backbone's output and boxes [B, R, 4] -> [B, R, classes + 4]: logits and deltas."""
+
+    def __init__(self, channels: int, classes: int, grid: Size) -> None:
+        super().__init__()
+        self.grid = grid
+        self.reduce = chain(
+            norm=nn.LayerNorm(channels), dropout=nn.Dropout(0.1), fc=nn.Linear(channels, CHANNELS)
+        )
+        self.smooth = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
+        self.region = nn.Linear(CHANNELS * CELLS**2, HIDDEN)
+        self.scene = chain(
+            norm=nn.LayerNorm(channels), dropout=nn.Dropout(0.3), fc=nn.Linear(channels, classes)
+        )
+        out = nn.Linear(HIDDEN, classes + 4)
+        nn.init.constant_(out.bias[:classes], -4)  # Few regions hold any one class.
+        self.mlp = chain(relu1=nn.ReLU(), fc=nn.Linear(HIDDEN, HIDDEN), relu2=nn.ReLU(), out=out)
+
+    def forward(self, x: Tensor, boxes: Tensor) -> Tensor:
+        if x.ndim == 3:  # tokens, of which the class token sums up the scene
+            scene, places = x[:, 0], x[:, 1:].unflatten(1, self.grid)
+        else:
+            scene, places = x.mean((2, 3)), x.permute(0, 2, 3, 1)
+        maps = self.reduce(places).permute(0, 3, 1, 2)
+        maps = (maps + self.smooth(F.gelu(maps))).float()
+        prior = F.pad(self.scene(scene), (0, 4))[:, None]  # what the whole image says of each class
+        outputs = self.read(maps, boxes) + prior
+        if self.training:
+            return outputs
+        # A second look, from where the first one moved each box, scores and fits it better.
+        moved = decode(boxes, outputs[..., -4:] / DELTA_SCALE)
+        outputs = self.read(maps, moved) + prior
+        final = decode(moved, outputs[..., -4:] / DELTA_SCALE)
+        return torch.cat([outputs[..., :-4].float(), encode(boxes, final) * DELTA_SCALE], dim=2)
+
+    def read(self, maps: Tensor, boxes: Tensor) -> Tensor:
+        margin = CONTEXT * (boxes[..., 2:] - boxes[..., :2])
+        cells = roi_align(maps, boxes + torch.cat([-margin, margin], 2), (CELLS, CELLS))
+        return self.mlp(self.region(cells.transpose(1, 2).flatten(2)))
 
 
 def object_table(data: DetectionSet) -> np.ndarray:
@@ -62,30 +100,16 @@ def object_table(data: DetectionSet) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegionLoader(Loader):
+class RegionLoader(ViewLoader):
     """`targets` is the `object_table`."""
 
     proposals: np.ndarray  # [N, R, 4]
-    windows: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.windows)
-
-    def images(self, draws: np.ndarray, augmented: bool = False) -> Tensor:
-        views, rows = np.divmod(draws, len(self.proposals))
-        pixels = self.store.read(rows)
-        images = resize(pixels, self.size)
-        if not views.any():
-            return images
-        recoloured = self.runtime.send(views > 1).view(-1, 1, 1, 1)
-        images = torch.where(recoloured, augment(pixels, self.size, COLOURS), images)
-        return roi_align(images, self.runtime.send(self.windows[draws, None]), self.size)[:, :, 0]
 
     def context(self, rows: np.ndarray) -> tuple[Tensor, ...]:
         return (self.runtime.send(self.proposals[rows]),)
 
-    def batch(self, draws: np.ndarray, augmented: bool) -> Batch:
-        rows, windows = draws % len(self.proposals), torch.from_numpy(self.windows[draws, None])
+    def batch(self, indices: np.ndarray, augmented: bool) -> Batch:
+        rows, windows = indices % len(self.proposals), torch.from_numpy(self.windows[indices, None])
         table = torch.from_numpy(self.targets[rows])
         whole, proposals = (
             seen_through(b, windows)
@@ -96,7 +120,7 @@ class RegionLoader(Loader):
         boxes = choose_regions(proposals.clamp(0, 1), objects)
         targets = region_targets(boxes, objects, table[..., 4].long(), ignored, self.classes)
         send = self.runtime.send
-        return Batch(self.inputs(draws), send(targets.numpy()), (send(boxes.numpy()),))
+        return Batch(self.inputs(indices), send(targets.numpy()), (send(boxes.numpy()),))
 
 
 def _pick(boxes: Tensor, weights: Tensor, count: int) -> Tensor:
@@ -140,69 +164,100 @@ def region_targets(
     return torch.cat([grades, deltas * weight, weight], 2)
 
 
-def outputs(data: DetectionSet) -> int:
-    return len(data.learned_classes)
-
-
-def stored_size(size: Size) -> Size:
-    return size
-
-
-def plan(
-    data: DetectionSet,
-    options: DetectorOptions,
-    size: Size,
-    seed: int,
-    groups: int,
-    pretrained: bool,
-) -> tuple[Loader, list[Stage]]:
-    scenes, windows = data.scenes, draw_windows(len(data.images), options.views, seed)
-    digest, table = key_of(scenes.digest, windows.tobytes(), COLOURS), object_table(data)
-    loader = RegionLoader(
-        scenes.store,
-        digest,
-        table,
-        outputs(data),
-        size,
-        options.batch_size,
-        proposals=scenes.proposals,
-        windows=windows,
+def region_loss(outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """The joint loss of outputs [B, R, K + 4] against `region_targets`."""
+    grades, deltas, weight = targets[..., :-5], targets[..., -5:-1], targets[..., -1]
+    each = F.binary_cross_entropy_with_logits(
+        outputs[..., :-4], grades.clamp(min=0), reduction="none"
     )
-
-    def score(outputs: Tensor, rows: np.ndarray) -> dict[str, float]:
-        found = decode_outputs(outputs, scenes.proposals[rows], len(data.classes), LOWEST_SCORE)
-        return mean_scores(data.score(found, rows))
-
-    tuned = min(options.tune_groups, groups - 1) if pretrained else groups - 1
-    trunk_lr = options.lr * (TRUNK_SHARE if pretrained else 1)
-    rates = (0.0,) * (groups - 1 - tuned) + (trunk_lr,) * tuned + (options.lr,)
-    rows = np.concatenate(
-        [data.split.train + view * len(data.images) for view in range(options.views)]
-    )
-    stage = Stage("main", options.epochs, rates, region_loss, rows, shuffle, data.split.val, score)
-    return loader, [replace(stage, optim=OptimOptions(weight_decay=0.05))]
-
-
-def detection_loader(scenes: Proposals, size: Size, batch_size: int) -> tuple[Loader, np.ndarray]:
-    """A row is an image, with all its proposals."""
-    windows = draw_windows(len(scenes.proposals), 1, 0)
-    loader = RegionLoader(
-        scenes.store,
-        scenes.digest,
-        np.empty(0),
-        0,
-        size,
-        batch_size,
-        proposals=scenes.proposals,
-        windows=windows,
-    )
-    return loader, scenes.rows
+    class_loss = (each * (grades >= 0)).sum(2).mean(1)
+    box_loss = (delta_loss(outputs[..., -4:], deltas) * weight).mean(1)
+    return {"loss": class_loss + box_loss, "class_loss": class_loss, "box_loss": box_loss}
 
 
 def decode_outputs(
-    outputs: Tensor, proposals: np.ndarray, classes: int, threshold: float
+    outputs: Tensor, proposals: np.ndarray, classes: int, lowest: float
 ) -> Detections:
     """From outputs [N, R, learned classes + 4], for the first `classes` classes."""
     scores = outputs[..., :classes].sigmoid() * torch.from_numpy(are_boxes(proposals))[..., None]
     boxes = decode(torch.from_numpy(proposals), outputs[..., -4:] / DELTA_SCALE)
-    return select_detections(boxes, scores, threshold)
+    return select_detections(boxes, scores, lowest, nms_with_voting)
+
+
+class RegionDetector(Detector):
+    threshold, lowest_score = 0.5, 0.005
+
+    def input_size(self) -> Size:
+        arch = find_arch(self.config.model.arch)
+        side = VIT_SIDE if arch.multiple > 1 else CNN_SIDE
+        return fit_size(arch, self.config.detector.image_size or (side, side))
+
+    def outputs(self, data: DetectionSet) -> int:
+        return len(data.learned_classes)
+
+    def build(self, outputs: int, bands: int, size: Size) -> Network:
+        options = self.config.model
+        arch = find_arch(options.arch)
+        model = build_model(options, 1, bands)
+        delattr(list(model.groups.values())[-2], "pool")
+        with torch.no_grad():
+            output = model.eval()(torch.zeros(1, bands, *size), stop=len(model.groups) - 1)
+        grid = size[0] // arch.multiple, size[1] // arch.multiple
+        is_tokens = output.ndim == 3
+        require(
+            not is_tokens or arch.multiple > 1,
+            f"{options.arch} cannot be a backbone: take DINOv2 or a CNN",
+        )
+        model.groups["head"] = RegionHead(output.shape[2 if is_tokens else 1], outputs, grid)
+        return model
+
+    def plan(self, data: DetectionSet, model: Network, size: Size) -> tuple[Loader, list[Stage]]:
+        options, images = self.config.detector, data.images
+        proposals = Proposals.search(images.pixels, images.paths, self.config.search, self.runtime)
+        windows = draw_windows(len(images), options.views, self.config.run.seed)
+        digest = key_of(proposals.digest, windows.tobytes(), COLOURS)
+        shape = self.outputs(data), size, options.batch_size
+        loader = RegionLoader(
+            proposals.store,
+            digest,
+            object_table(data),
+            *shape,
+            proposals=proposals.boxes,
+            windows=windows,
+        )
+
+        def score(outputs: Tensor, rows: np.ndarray) -> dict[str, float]:
+            boxes, classes = proposals.boxes[rows], len(data.classes)
+            found = decode_outputs(outputs, boxes, classes, self.lowest_score)
+            return mean_scores(data.score(found, rows))
+
+        backbone, pretrained = len(model.groups) - 1, has_weights(self.config.model)
+        tuned = min(options.tune_groups, backbone) if pretrained else backbone
+        backbone_lr = options.lr * (BACKBONE_LR_SCALE if pretrained else 1)
+        lrs = (0.0,) * (backbone - tuned) + (backbone_lr,) * tuned + (options.lr,)
+        rows = np.concatenate(
+            [data.split.train + view * len(images) for view in range(options.views)]
+        )
+        stage = Stage(
+            "main", options.epochs, lrs, region_loss, rows, shuffle, data.split.val, score
+        )
+        return loader, [replace(stage, optim=OptimOptions(weight_decay=0.05))]
+
+    def detect(self, model: Network, images: Pictures, classes: int, lowest: float) -> Detections:
+        """Boxes vote on those that NMS keeps, so all vote, whatever `lowest` is."""
+        proposals = Proposals.search(
+            images.pixels, images.sources, self.config.search, self.runtime
+        )
+        shape = 0, images.size, images.batch_size or BATCH_SIZE
+        windows = draw_windows(len(proposals.boxes), 1, 0)
+        loader = RegionLoader(
+            proposals.store,
+            proposals.digest,
+            np.empty(0),
+            *shape,
+            proposals=proposals.boxes,
+            windows=windows,
+        )
+        outputs, boxes = infer(model, loader, images.rows), proposals.boxes[images.rows]
+        found = decode_outputs(outputs, boxes, classes, self.lowest_score)
+        return found[found.scores >= lowest]

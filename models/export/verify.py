@@ -16,7 +16,8 @@ from ...utils.errors import require
 from ...utils.evaluation.predictions import Predictions
 from ...utils.options import Options, option
 from ...utils.run import SPLIT, Run
-from ..inference import find_inputs, stored_source
+from ..classifier import stored_source
+from ..stored import find_inputs
 
 CHECKED_IMAGES, TOLERANCE = 16, 2e-3
 INT8_SAMPLES, INT8_CHECKED_IMAGES, INT8_TOLERANCE = 32, 256, 0.1
@@ -37,7 +38,9 @@ class ExportOptions(Options):
     def sources(self, run: Run) -> tuple[Source, Source]:
         """The images that set the 8-bit ranges, and those to check the file on."""
         samples = checked = (
-            find_inputs(DataOptions(self.data)) if self.data else stored_source(run, "train")
+            find_inputs(DataOptions(self.data), run.runtime)
+            if self.data
+            else stored_source(run, "train")
         )
         if self.int8 and not self.data and run.members()[0].read_json(SPLIT).get("val"):
             checked = stored_source(run, "val")

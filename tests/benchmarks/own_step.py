@@ -9,20 +9,20 @@ from unittest.mock import patch
 from podium import engine, main
 from podium.data.loader import Loader
 
-read_batch, train_one_epoch, ready = Loader.batch, engine.train_one_epoch, {}
+read_batch, run_epoch, ready = Loader.batch, engine.run_epoch, {}
 
 
-def ready_batch(loader, draws, augmented):
-    if len(draws) not in ready:
-        ready[len(draws)] = read_batch(loader, draws, augmented)
-    return ready[len(draws)]
+def ready_batch(loader, indices, augmented):
+    if len(indices) not in ready:
+        ready[len(indices)] = read_batch(loader, indices, augmented)
+    return ready[len(indices)]
 
 
-def alternating(model, stage, loader, updater, progress, board):
-    with patch.object(Loader, "batch", read_batch if progress.epoch % 2 else ready_batch):
-        train_one_epoch(model, stage, loader, updater, progress, board)
+def alternating(model, optimizer, stage, loader, state, logger):
+    with patch.object(Loader, "batch", read_batch if state.epoch % 2 else ready_batch):
+        run_epoch(model, optimizer, stage, loader, state, logger)
 
 
 if __name__ == "__main__":
-    with patch.object(engine, "train_one_epoch", alternating):
+    with patch.object(engine, "run_epoch", alternating):
         sys.exit(main.main(sys.argv[1:]))

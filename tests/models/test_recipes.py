@@ -3,7 +3,6 @@ import torch
 
 from podium.models.build import ModelOptions, build_model
 from podium.models.recipes import choose_size, default_recipe
-from podium.utils.cli import Flags
 from podium.utils.errors import UserError
 
 
@@ -19,13 +18,13 @@ from podium.utils.errors import UserError
 )
 def test_small_sets_get_more_pixels_and_epochs(own, images, size, epochs, settles):
     assert choose_size(ModelOptions(), None, own, images) == size
-    recipe = default_recipe(Flags({}), size, images, 3)
+    recipe = default_recipe({}, size, images, 3)
     assert (recipe["epochs"], bool(recipe["settle_epochs"])) == (epochs, settles)
 
 
 def test_the_recipe_makes_way_for_typed_options():
     def recipe(**typed):
-        return default_recipe(Flags(typed), (224, 224), 100, 3)
+        return default_recipe(typed, (224, 224), 100, 3)
 
     assert recipe()["best_by"] == "last" and recipe(patience=3)["best_by"] == "loss"
     assert recipe(epochs=0)["head_epochs"] and not recipe()["head_epochs"]

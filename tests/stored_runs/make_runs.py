@@ -32,5 +32,5 @@ for name, command in (argument.split("=") for argument in sys.argv[2:]):
         use = f"predict {name}/finished --data photos --probabilities --output {name}/expected.csv"
     else:
         use = f"detect {name}/finished --data voc/JPEGImages --output-dir {name}/expected"
-        use += " --threshold 0.3 --no-pictures"
+        use += " --no-pictures" + (" --threshold 0.005" if name == "regions" else "")
     assert main.main([*use.split(), "--device", "cpu"]) == 0

@@ -8,12 +8,12 @@ from torch.testing import assert_close
 from torchvision.ops import box_iou, nms
 
 from podium.utils.box_ops import (
-    covered_share,
+    covered_fraction,
     decode,
     encode,
+    greedy_nms,
     iou,
     seen_through,
-    suppress,
 )
 
 GRID = 32  # a power of two, so that areas are exact
@@ -38,7 +38,7 @@ def test_overlaps_agree_with_counted_pixels(boxes, others):
     shared = (first & second).sum(2)
     assert_close(iou(boxes, others), shared / (first | second).sum(2))
     assert_close(iou(boxes, others), box_iou(boxes, others))
-    assert_close(covered_share(boxes, others), shared / first.sum(2))
+    assert_close(covered_fraction(boxes, others), shared / first.sum(2))
 
 
 @seeded
@@ -67,7 +67,7 @@ def test_mirror_follows_the_flipped_picture(boxes):
 @given(box_sets, st.sampled_from([0.0, 0.25, 0.5, 1.0]))
 def test_suppression_by_iou_agrees_with_torchvision(boxes, threshold):
     scores = torch.randperm(len(boxes), generator=torch.Generator().manual_seed(0)).float()
-    kept = suppress(boxes, scores.argsort(descending=True), threshold)
+    kept = greedy_nms(boxes, scores.argsort(descending=True), threshold)
     assert kept.tolist() == nms(boxes, scores, threshold).tolist()
 
 
@@ -85,24 +85,24 @@ def test_decode_keeps_full_precision_under_half_precision_deltas():
 def test_own_area_drops_a_part_after_its_whole_but_not_a_whole_after_its_part():
     boxes = torch.tensor([[0.4, 0.4, 0.5, 0.5], [0.1, 0.1, 0.9, 0.9]])
     part_first, whole_first = torch.tensor([0, 1]), torch.tensor([1, 0])
-    assert suppress(boxes, part_first, 0.3, covered_share).tolist() == [0, 1]
-    assert suppress(boxes, whole_first, 0.5, covered_share).tolist() == [1]
-    assert suppress(boxes, whole_first, 0.5, iou).tolist() == [1, 0]
+    assert greedy_nms(boxes, part_first, 0.3, covered_fraction).tolist() == [0, 1]
+    assert greedy_nms(boxes, whole_first, 0.5, covered_fraction).tolist() == [1]
+    assert greedy_nms(boxes, whole_first, 0.5, iou).tolist() == [1, 0]
 
 
 def test_a_dropped_box_drops_no_other():
     chain = torch.tensor([[0.0, 0, 0.4, 1], [0.2, 0, 0.6, 1], [0.4, 0, 0.8, 1]])
-    assert suppress(chain, torch.arange(3), 0.3).tolist() == [0, 2]
-    assert suppress(chain, torch.tensor([1, 2]), 0.3).tolist() == [1]
+    assert greedy_nms(chain, torch.arange(3), 0.3).tolist() == [0, 2]
+    assert greedy_nms(chain, torch.tensor([1, 2]), 0.3).tolist() == [1]
 
 
-@pytest.mark.parametrize("overlap", [iou, covered_share])
+@pytest.mark.parametrize("overlap", [iou, covered_fraction])
 def test_empty_boxes_and_empty_sets(overlap):
     point, nothing = torch.full((1, 4), 0.5), torch.zeros(0, 4)
     assert overlap(point, point).item() == 0
     assert overlap(nothing, point).shape == (0, 1)
     assert encode(point, point).isfinite().all()
-    assert suppress(nothing, torch.arange(0), 0.5, overlap).tolist() == []
+    assert greedy_nms(nothing, torch.arange(0), 0.5, overlap).tolist() == []
 
 
 def test_overlaps_broadcast_over_a_batch():
@@ -111,11 +111,11 @@ def test_overlaps_broadcast_over_a_batch():
     assert_close(iou(boxes, boxes[:, :3]), torch.stack([iou(one, one[:3]) for one in boxes]))
 
 
-def test_sample_boxes_is_roi_align_with_one_sample_a_cell():
-    from torchvision.ops import roi_align
+def test_roi_align_is_torchvisions_with_one_sample_a_cell():
+    from torchvision import ops
 
     maps = torch.rand(2, 3, 20, 30, generator=torch.Generator().manual_seed(0))
     boxes = torch.tensor([[[0.1, 0.2, 0.7, 0.9]], [[0.3, 0.1, 0.5, 0.4]]])
     in_pixels = list(boxes * torch.tensor([30, 20, 30, 20]))
-    expected = roi_align(maps, in_pixels, (4, 5), sampling_ratio=1, aligned=True)
+    expected = ops.roi_align(maps, in_pixels, (4, 5), sampling_ratio=1, aligned=True)
     torch.testing.assert_close(roi_align(maps, boxes, (4, 5))[:, :, 0], expected)

@@ -136,7 +136,7 @@ def training_section(histories: Sequence[History], summary: Mapping[str, Any]) -
     remarks = [
         len(histories) > 1 and "Each fold has a line, and the stages are those of the first.",
         any(_was_validated(*pair) for pair in zip(histories, best, strict=False))
-        and "A ring marks the best epoch.",
+        and "A ring marks the epoch whose weights were kept.",
         "Training measures include any augmentation.",
     ]
     return section(
@@ -156,7 +156,7 @@ def _confusion_section(predictions: Predictions, title: str) -> Html:
 def _class_section(predictions: Predictions, title: str) -> Html:
     assert predictions.targets is not None
     classes = predictions.classes
-    scores = class_scores(predictions.targets, predictions.logits.argmax(1), len(classes))
+    scores = class_scores(predictions.targets, predictions.decisions, len(classes))
     rows = []
     for k in np.lexsort((scores["f1"], scores["support"] == 0)):
         values = [
@@ -201,7 +201,7 @@ def _folds_section(folds: Sequence[Mapping[str, Any]]) -> Html:
 
 
 def _mistakes_section(mistakes: list[Mistake], predictions: Predictions) -> Html:
-    wrong = np.count_nonzero(predictions.logits.argmax(1) != predictions.targets)
+    wrong = np.count_nonzero(predictions.decisions != predictions.targets)
     text = f"{wrong:,} of {len(predictions.ids):,} images were classified wrongly."
     worst = sorted(mistakes, key=lambda mistake: -mistake.margin)[:SHOWN_MISTAKES]
     if worst:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..evaluation.average_precision import ClassScore
-from ..evaluation.metrics import confusion_matrix
 from ..evaluation.predictions import Predictions
 
 if TYPE_CHECKING:
@@ -261,14 +260,16 @@ def _most_confused(targets: np.ndarray, predicted: np.ndarray, classes: int) -> 
 
 def confusion_figure(predictions: Predictions) -> Figure:
     """Counts, coloured by their share of the true class."""
+    from sklearn.metrics import confusion_matrix
+
     assert predictions.targets is not None
-    targets, predicted = predictions.targets, predictions.logits.argmax(1)
+    targets, predicted = predictions.targets, predictions.decisions
     classes = len(predictions.classes)
     shown = _most_confused(targets, predicted, classes)
     count = len(shown)
     place = np.full(classes, count)  # The classes not shown share one more row and column.
     place[shown] = range(count)
-    cells = confusion_matrix(place[targets], place[predicted], count + 1)
+    cells = confusion_matrix(place[targets], place[predicted], labels=np.arange(count + 1))
     shares = (cells / cells.sum(1, keepdims=True).clip(1))[:count, :count]
 
     labels = _class_labels(predictions.classes, shown.tolist())
@@ -298,7 +299,7 @@ def confusion_figure(predictions: Predictions) -> Figure:
 def reliability(predictions: Predictions) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """Each confidence bin's share of the rows, mean confidence and accuracy; and the ECE."""
     confidence = np.nan_to_num(predictions.probabilities.max(1))
-    right = predictions.logits.argmax(1) == predictions.targets
+    right = predictions.decisions == predictions.targets
     bins = (confidence * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)
     rows, claimed, hits = (
         np.bincount(bins, w, CALIBRATION_BINS) for w in (None, confidence, right)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,41 +10,57 @@ import numpy as np
 from ..evaluation.metrics import describe_scores
 from ..evaluation.predictions import Predictions, blend, concatenate
 from ..run import REPORT, SUMMARY, Run
+from ..tasks import Task
 from ..training.state import Record, TrainState
 from ..training.tensorboard import TensorBoardLogger
 from .classification import Mistake, classification_report
-from .figures import confusion_figure
+from .figures import confusion_figure, figure_png
+
+VALIDATION = ("val", "val_before_refit")
 
 
 @dataclass
 class Results:
     histories: list[list[Record]]  # one for each fold
     counts: dict[str, np.ndarray]  # of each class, by split
-    facts: dict[str, Any]
-    predictions: dict[str, Predictions] = field(default_factory=dict)
+    metadata: dict[str, Any]
+    predictions: dict[str, Predictions]  # by split
     mistakes: list[Mistake] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """The decision rule is fitted on validation, and then holds for every split."""
+        for name in self.predictions.keys() & VALIDATION:
+            fitted = self.predictions[name].with_fitted_rule()
+            ruled = {split: part.ruled_by(fitted.task) for split, part in self.predictions.items()}
+            self.predictions = ruled | {name: fitted}
+            if fitted.task.rule:
+                self.metadata = self.metadata | {"rule": fitted.task.rule}
 
     @classmethod
     def of(
-        cls, progress: TrainState, classes: Sequence[str], targets: dict[str, np.ndarray]
+        cls,
+        state: TrainState,
+        task: Task,
+        targets: dict[str, np.ndarray],
+        predictions: dict[str, Predictions],
     ) -> Self:
-        counts = {name: np.bincount(part, minlength=len(classes)) for name, part in targets.items()}
-        facts = {"best_epoch": progress.best_epoch, "steps": progress.total_steps}
-        return cls([progress.history], counts, facts)
+        counts = {name: task.counts(part) for name, part in targets.items()}
+        metadata = {"best_epoch": state.best_epoch, "steps": state.total_steps}
+        return cls([state.history], counts, metadata, predictions)
 
     @property
     def shown(self) -> str:
         """The split that the report looks into, if any is held out."""
-        return next((s for s in ("val", "val_before_refit", "test") if s in self.predictions), "")
+        return next((s for s in (*VALIDATION, "test") if s in self.predictions), "")
 
-    @property
+    @cached_property
     def scores(self) -> dict[str, dict[str, float]]:
         return {split: predictions.scores() for split, predictions in self.predictions.items()}
 
     def save(self, run: Run) -> None:
         for split, predictions in self.predictions.items():
             run.save_predictions(split, predictions)
-        run.write_json(SUMMARY, self.scores | self.facts)
+        run.write_json(SUMMARY, self.scores | self.metadata)
 
 
 def merge_folds(folds: Sequence[Results]) -> Results:
@@ -54,26 +71,26 @@ def merge_folds(folds: Sequence[Results]) -> Results:
     return Results(
         [fold.histories[0] for fold in folds],
         folds[0].counts,
-        {"folds": [fold.scores | fold.facts for fold in folds]},
+        {"folds": [fold.scores | fold.metadata for fold in folds]},
         predictions,
         [mistake for fold in folds for mistake in fold.mistakes],
     )
 
 
-def publish(results: Results, run: Run) -> None:
-    """The report comes last: with it, the run is finished."""
+def write_results(results: Results, run: Run) -> None:
+    """The report is written last, since it marks the run as finished."""
     if not run.runtime.is_main:
         return
     config, scores = run.config, results.scores
     results.save(run)
-    with TensorBoardLogger(run, results.facts.get("steps", 0)) as board:
-        board.hyperparameters(config["options"], scores)
-        for split, predictions in results.predictions.items():
-            board.figure(f"confusion/{split}", confusion_figure(predictions))
+    logger = TensorBoardLogger(run, results.metadata.get("steps", 0))
+    logger.hyperparameters(config["options"], scores)
+    for split, predictions in results.predictions.items():
+        logger.png(f"confusion/{split}", figure_png(confusion_figure(predictions)))
     page = classification_report(
         run.folder.resolve().name,
         config,
-        scores | results.facts,
+        scores | results.metadata,
         results.histories,
         results.counts,
         results.shown,

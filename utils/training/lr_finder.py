@@ -1,4 +1,4 @@
-"""The rate range test (Smith and Topin 2017, arXiv:1708.07120): a stage of one-step epochs."""
+"""The lr range test (Smith and Topin 2017, arXiv:1708.07120): a stage of one-step epochs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ BLOWN_UP = 3  # times the starting loss
 
 @dataclass(frozen=True)
 class RangeOptions(Options):
-    lr_range: tuple[float, float] = option((1e-6, 1.0), "the first and the last rate", 1e-12)
+    lr_range: tuple[float, float] = option((1e-6, 1.0), "the first and the last lr", 1e-12)
     steps: int = option(80, "steps from the one to the other", 10)
     min_lr = 0.0
 
@@ -25,34 +25,35 @@ class RangeOptions(Options):
         super().__post_init__()
         require(self.lr_range[0] < self.lr_range[1], "--lr-range takes its lower end first")
 
-    def share(self, epoch: float, epochs: int, losses: Sequence[float]) -> float:
-        """The rate itself, since the stage is built with a peak of 1."""
+    def lr_scale(self, epoch: float, epochs: int, losses: Sequence[float]) -> float:
+        """The lr itself, since the stage is built with a peak of 1."""
         return float(np.geomspace(*self.lr_range, self.steps)[int(epoch)])
 
     def peak_epoch(self, epochs: int) -> float:
         return epochs
 
-    def stage(self, main: Stage, images: int) -> Stage:
+    def stage(self, main: Stage, images: int, min_head_lr: float) -> Stage:
         """`images` is the size of a batch over all ranks."""
         return replace(
             main,
             name="range test",
             epochs=self.steps,
             schedule=self,
+            min_head_lr=min_head_lr,
             sampler=lambda *position: main.sampler(*position)[: images * main.optim.accumulate],
         )
 
-    def publish(self, losses: Sequence[float], run: Run) -> None:
+    def write_result(self, losses: Sequence[float], run: Run) -> None:
         require(len(losses) >= SMOOTHING_STEPS, "the loss blew up at once: start --lr-range lower")
-        rates = [self.share(step, self.steps, ()) for step in range(len(losses))]
-        rate = suggest_rate(rates, losses)
-        run.write_json("find-lr.json", {"suggestion": rate, "rates": rates, "losses": losses})
-        run.write("find-lr.png", figure_png(range_figure(rates, losses, smooth(losses), rate)))
+        lrs = [self.lr_scale(step, self.steps, ()) for step in range(len(losses))]
+        lr = suggest_lr(lrs, losses)
+        run.write_json("find-lr.json", {"suggestion": lr, "rates": lrs, "losses": losses})
+        run.write("find-lr.png", figure_png(range_figure(lrs, losses, smooth(losses), lr)))
         is_inside = 0 < smooth(losses).argmin() < len(losses) - 1
         fell = smooth(losses).min() < 0.9 * smooth(losses)[0]
         if not (is_inside and fell):
             run.runtime.log("note: the loss has no clear low point, so try a wider --lr-range")
-        run.runtime.log(f"plot: {run.folder / 'find-lr.png'}\nsuggested: --lr {rate:.2g}")
+        run.runtime.log(f"plot: {run.folder / 'find-lr.png'}\nsuggested: --lr {lr:.2g}")
 
 
 def smooth(losses: Sequence[float]) -> np.ndarray:
@@ -67,6 +68,6 @@ def has_blown_up(losses: Sequence[float]) -> bool:
     return bool(np.mean(losses[-3:]) > BLOWN_UP * np.mean(losses[:3])) if losses else False
 
 
-def suggest_rate(rates: Sequence[float], losses: Sequence[float]) -> float:
-    """A third of the rate with the lowest smoothed loss, beyond which training breaks down."""
-    return rates[int(smooth(losses).argmin())] / 3
+def suggest_lr(lrs: Sequence[float], losses: Sequence[float]) -> float:
+    """A third of the lr with the lowest smoothed loss, beyond which training breaks down."""
+    return lrs[int(smooth(losses).argmin())] / 3

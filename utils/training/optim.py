@@ -1,8 +1,8 @@
-"""One update of the weights: rates, loss scaling, clipping, the step and weight averaging."""
+"""One update of the weights: lrs, loss scaling, clipping, the step and weight averaging."""
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,12 @@ class Diverged(UserError):
         super().__init__(f"training diverged (the values are no longer finite): {remedy}")
 
 
-def _optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> torch.optim.Optimizer:
+class LrGroup(NamedTuple):
+    base_lr: float  # the schedule scales this
+    min_lr: float = 0.0
+
+
+def _torch_optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> torch.optim.Optimizer:
     if options.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
         # The fused kernel would leave the momentum uninitialised if the first step were dropped.
@@ -46,20 +51,24 @@ def _optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> torch.opt
     return adam(groups, betas=(options.momentum, 0.999), fused=True)
 
 
-class Updater(Generic[Model]):
-    """Trains the layer groups in `peaks`, each at its own rate. Only `check` waits for a GPU."""
+class Optimizer(Generic[Model]):
+    """A torch optimiser with AMP's scaler, and an lr for each layer group in `lr_groups`.
+
+    Only `check` waits for a GPU.
+    """
 
     def __init__(
-        self, model: Model, peaks: dict[str, float], options: OptimOptions, runtime: Runtime
+        self, model: Model, lr_groups: dict[str, LrGroup], options: OptimOptions, runtime: Runtime
     ) -> None:
-        self.model, self.options, self.runtime, self.steps = model.train(), options, runtime, 0
+        self.model, self.options, self.runtime = model.train(), options, runtime
+        self.lr_groups, self.steps = lr_groups, 0
         groups = [
-            {"params": params, "name": name, "peak": peak, "weight_decay": decay}
-            for name, peak in peaks.items()
+            {"params": params, "name": name, "weight_decay": decay}
+            for name in lr_groups
             for is_weight, decay in ((True, options.weight_decay), (False, 0.0))
             if (params := self._parameters(name, is_weight))
         ]
-        self.optimizer = _optimizer(groups, options)
+        self.optimizer = _torch_optimizer(groups, options)
         # fp16 needs the scaling. bf16 does not, but the scaler also drops overflowed steps.
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, FIRST_SCALE, enabled=bool(runtime.amp)
@@ -68,22 +77,23 @@ class Updater(Generic[Model]):
         moving = [b for norm in self.norms for b in norm.buffers() if b.is_floating_point()]
         self.statistics = moving if runtime.amp else []
         self.last_finite: Tensor | None = None
-        self.scored = copy.deepcopy(model) if options.ema else model  # is validated and kept
+        self.scored = copy.deepcopy(model) if options.ema else model  # the one to validate
 
     def _parameters(self, group: str, is_weight: bool) -> list[nn.Parameter]:
         parameters = self.model.get_submodule(f"groups.{group}").parameters()
         return [p for p in parameters if (p.ndim > 1) == is_weight]
 
     @property
-    def rates(self) -> dict[str, float]:
+    def lrs(self) -> dict[str, float]:
         return {group["name"]: group["lr"] for group in self.optimizer.param_groups}
 
-    def begin(self, share: float, floor: float) -> None:
-        """Start an update at `share` of the peak rates."""
+    def begin(self, lr_scale: float) -> None:
+        """Start an update, before its first forward pass."""
         for group in self.optimizer.param_groups:
-            group["lr"] = max(group["peak"] * share, floor)
-        # Statistics start as a plain mean of the batches so far, or short runs would score with
-        # mostly their initial values. A compiled run is long, and would recompile at each change.
+            base_lr, min_lr = self.lr_groups[group["name"]]
+            group["lr"] = max(base_lr * lr_scale, min_lr)
+        # BatchNorm first takes a plain mean of the batches, or a short run would be scored with
+        # mostly the initial statistics. Under --compile, each new momentum would recompile.
         batches = NORM_STEPS if self.runtime.compile else min(self.steps + 1, NORM_STEPS)
         for norm in self.norms:
             norm.momentum = 1 / batches

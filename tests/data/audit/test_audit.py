@@ -13,6 +13,7 @@ from podium.data.decode import Header
 from podium.data.duplicates import Pair
 from podium.data.pixels import ImageHeaders, Pixels
 from podium.data.splits import Split
+from podium.utils.tasks import Multiclass
 
 COUNT = 300
 TARGETS = np.arange(COUNT) % 3
@@ -39,7 +40,9 @@ def image_set(array, ids=None, classes=("a", "b", "c")):
     ids = ids or [f"{row}.jpg" for row in range(COUNT)]
     origins = np.where(np.arange(COUNT) < 270, "train", "test")
     pixels = Pixels(RowReader(array), np.arange(COUNT) + 1, {}, "", False)  # File 0 was unreadable.
-    return ImageSet(ids, [*map(Path, ids)], classes, TARGETS.copy(), origins, None, pixels)
+    return ImageSet(
+        ids, [*map(Path, ids)], Multiclass(classes), TARGETS.copy(), origins, None, pixels
+    )
 
 
 def shortcuts_of(images, headers=(HEADER,) * COUNT, pairs=()):

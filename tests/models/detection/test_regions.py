@@ -1,25 +1,32 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from podium.data.detection.dataset import DetectionSet, DetectorOptions
+from podium.data.dataset import PixelOptions
+from podium.data.detection.dataset import DetectionSet
+from podium.data.detection.proposals import Proposals, SearchOptions
+from podium.data.formats.annotations import AnnotationOptions
 from podium.data.formats.objects import Objects
-from podium.models.detection import crops, regions
-from podium.models.detection.postprocess import select_detections, suppress_twice
-from podium.utils.box_ops import decode, iou, roi_align
-from podium.utils.cli import Flags
-from podium.utils.training.losses import DELTA_SCALE
+from podium.data.splits import SplitOptions
+from podium.models.detection import catnet, regions
+from podium.models.detection.base import DetectorConfig, DetectorOptions
+from podium.models.detection.postprocess import nms_by_score_and_area, select_detections
+from podium.utils.box_ops import DELTA_SCALE, decode, iou, roi_align
 
 
 @pytest.fixture
 def data(voc, cpu):
-    return DetectionSet.load(Flags({"data": voc, "classes": ["box"]}), (72, 96), cpu)
+    options = AnnotationOptions(voc, ("box",)), PixelOptions(), SplitOptions()
+    return DetectionSet.load(*options, (72, 96), cpu)
 
 
-def test_boxes_follow_their_objects_into_every_view(data):
-    loader, (stage,) = regions.plan(data, DetectorOptions(views=6), (72, 96), 0, 4, True)
+def test_boxes_follow_their_objects_into_every_view(data, cpu):
+    detector = regions.RegionDetector(DetectorConfig.of({"arch": "tiny_cnn", "views": 6}), cpu)
+    loader, (stage,) = detector.plan(data, detector.build(2, 3, (72, 96)), (72, 96))
     torch.manual_seed(0)
-    images, targets, (boxes,) = loader.batch(stage.rows, False)
+    images, targets, (boxes,), *_ = loader.batch(stage.rows, False)
     sure = targets[..., 0] > 0.5
     inside = roi_align(images, decode(boxes, targets[..., -5:-1] / DELTA_SCALE), (6, 6))
     spread = inside.std((3, 4)).amax(1)[sure]  # A box is one flat colour, and the rest is noise.
@@ -33,17 +40,18 @@ def test_difficult_objects_are_neither_positives_nor_negatives():
     targets = regions.region_targets(boxes, boxes[:, :2], classes, difficult, 1)
     assert targets[0, :, 0].tolist() == [1, -1, 0] and targets[0, :, -1].tolist() == [1, 0, 0]
     objects = Objects(boxes[0, :2].numpy(), np.array(["cat", "cat"]), difficult[0].numpy())
-    samples = crops.image_samples(objects, boxes[0].numpy(), ("cat",), np.random.default_rng(0))
+    samples = catnet.image_samples(objects, boxes[0].numpy(), ("cat",), np.random.default_rng(0))
     assert [(box[3], kind) for box, _, _, kind in samples] == [
-        (np.float32(0.4), crops.WANTED)
-    ] * 2 + [(1, crops.BACKGROUND)]
+        (np.float32(0.4), catnet.WANTED)
+    ] * 2 + [(1, catnet.BACKGROUND)]
 
 
-def test_catnets_samples_and_periods_follow_the_report(data):
-    samples = crops.Crops.of(data, (16, 16), 8, 0)
+def test_catnets_samples_and_periods_follow_the_report(data, cpu):
+    proposals = Proposals.search(data.images.pixels, data.images.paths, SearchOptions(), cpu)
+    samples = catnet.Crops.of(data, proposals, (16, 16), 8, 0)
     owners, boxes = samples.loader.owners, torch.from_numpy(samples.loader.boxes)
     assert not set(owners[samples.train]) & set(owners[samples.val])
-    for row in np.flatnonzero(samples.kinds == crops.BACKGROUND):
+    for row in np.flatnonzero(samples.kinds == catnet.BACKGROUND):
         assert iou(boxes[[row]], torch.from_numpy(data.objects[owners[row]].boxes)).max() < 0.3
     first, mining, _, _ = samples.stages(DetectorOptions())
     position = 0.0, np.empty(0), np.random.default_rng(0)
@@ -61,6 +69,9 @@ def test_catnets_second_pass_drops_a_part_inside_a_larger_box():
         [[[0.1, 0.1, 0.3, 0.3], [0, 0, 0.8, 0.8], [0, 0, 0.7, 0.8], [0.85, 0.85, 1, 1]]]
     )
     found = select_detections(
-        boxes, torch.tensor([[[0.99], [0.9], [0.8], [0.7]]]), 0.75, suppress_twice
+        boxes,
+        torch.tensor([[[0.99], [0.9], [0.8], [0.7]]]),
+        0.75,
+        partial(nms_by_score_and_area, confident=0.75),
     )
     assert found.scores.tolist() == pytest.approx([0.9])

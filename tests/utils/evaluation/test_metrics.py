@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics
 
-from podium.utils.evaluation.compare import cross_fitted_blend, fit_weights, score_table
-from podium.utils.evaluation.metrics import classification_scores
-from podium.utils.evaluation.predictions import Predictions, blend
+from podium.utils.evaluation.blends import cross_fitted_blend, fit_weights
+from podium.utils.evaluation.compare import score_table
+from podium.utils.evaluation.predictions import Predictions
+from podium.utils.tasks import Multiclass
 from podium.utils.training.losses import classification_loss
 
 
@@ -15,7 +16,10 @@ def noisy(signal, seed, count=3000, scale=1.0):
     targets = np.arange(count) % 3
     evidence = np.random.default_rng(seed).normal(size=(count, 3)) + signal * np.eye(3)[targets]
     return Predictions(
-        list(map(str, range(count))), ("a", "b", "c"), evidence * signal * scale, targets
+        list(map(str, range(count))),
+        Multiclass(("a", "b", "c")),
+        evidence * signal * scale,
+        targets,
     )
 
 
@@ -23,11 +27,13 @@ def test_scores_are_scikit_learns_even_with_an_absent_class():
     generator = np.random.default_rng(0)
     logits, targets = generator.normal(size=(200, 5)), generator.integers(4, size=200)
     shares = torch.from_numpy(logits).softmax(1).numpy()
-    assert classification_scores(logits, targets) == pytest.approx(
+    assert Predictions([], Multiclass(tuple("abcde")), logits, targets).scores() == pytest.approx(
         {
             "loss": metrics.log_loss(targets, shares, labels=range(5)),
             "accuracy": metrics.accuracy_score(targets, logits.argmax(1)),
             "f1": metrics.f1_score(targets, logits.argmax(1), average="weighted"),
+            "macro_f1": metrics.f1_score(targets, logits.argmax(1), average="macro"),
+            "balanced_accuracy": metrics.balanced_accuracy_score(targets, logits.argmax(1)),
         }
     )
 
@@ -36,13 +42,6 @@ def test_one_logit_is_bce_with_logits():
     logits, targets = torch.linspace(-9, 9, 8)[:, None], torch.arange(8) % 2
     expected = F.binary_cross_entropy_with_logits(logits[:, 0], targets.float(), reduction="none")
     torch.testing.assert_close(classification_loss(logits, targets)["loss"], expected)
-
-
-def test_a_blend_joins_by_id():
-    one = noisy(1, 0, 6)
-    np.testing.assert_allclose(
-        blend([one, one.select(one.ids[::-1])]).logits, one.logits, rtol=1e-6
-    )
 
 
 def test_fitted_weights_undo_a_temperature_and_ignore_noise():

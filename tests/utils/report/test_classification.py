@@ -5,6 +5,7 @@ import pytest
 
 from podium.utils.evaluation.predictions import Predictions
 from podium.utils.report.classification import Mistake, classification_report, worst_rows
+from podium.utils.tasks import Multiclass
 
 pytestmark = pytest.mark.filterwarnings("error")
 CLASSES = ("<script>", "猫")
@@ -12,7 +13,7 @@ SCORES = {"loss": 0.25, "accuracy": 0.875, "f1": 0.8125}
 TRAINED = {"epoch": 1, "stage": "head", "lr": 0.01, "train_loss": 1.0}
 PREDICTIONS = Predictions(
     ["unsure.jpg", "right.jpg", "<sure>.jpg"],
-    CLASSES,
+    Multiclass(CLASSES),
     np.log([[0.4, 0.6], [0.9, 0.1], [0.98, 0.02]]),
     np.array([0, 0, 1]),
 )
@@ -34,7 +35,7 @@ def text_of(page):
 def test_worst_rows_are_the_wrong_ones_with_the_surest_first():
     assert worst_rows(PREDICTIONS).tolist() == [2, 0]
     assert worst_rows(PREDICTIONS, 1).tolist() == [2]
-    assert worst_rows(PREDICTIONS.select(["right.jpg", "absent.jpg"])).tolist() == []
+    assert worst_rows(PREDICTIONS.select(np.array([1]))).tolist() == []
 
 
 def test_report_of_folds_sorts_mistakes_and_stands_alone():
@@ -56,12 +57,12 @@ def test_report_of_folds_sorts_mistakes_and_stands_alone():
 def test_report_with_nothing_held_out_says_so():
     text = text_of(report({"train": SCORES, "best_epoch": 1}, [[TRAINED]], split="train"))
     assert "No images were held out" in text
-    assert "Confusion" not in text and "best epoch" not in text
+    assert "Confusion" not in text and "A ring" not in text
 
 
 def test_report_of_a_refit_with_many_classes_and_no_mistake():
     classes = tuple(f"class {k}" for k in range(1000))
-    perfect = Predictions(list(classes), classes, 20 * np.eye(1000), np.arange(1000))
+    perfect = Predictions(list(classes), Multiclass(classes), 20 * np.eye(1000), np.arange(1000))
     split = "val_before_refit"
     page = report({split: SCORES}, [[TRAINED]], perfect, split=split, classes=classes)
     text = text_of(page)

@@ -6,13 +6,16 @@ from PIL import Image
 
 from podium.utils.evaluation.predictions import Predictions
 from podium.utils.report import figures
+from podium.utils.tasks import Multiclass
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def predictions_of(classes, targets, predicted):
     logits = 5 * np.eye(len(classes), dtype=np.float32)[predicted]
-    return Predictions([str(i) for i in targets], tuple(classes), logits, np.array(targets))
+    return Predictions(
+        [str(i) for i in targets], Multiclass(tuple(classes)), logits, np.array(targets)
+    )
 
 
 def labels_of(axes):
@@ -39,7 +42,9 @@ def test_confusion_of_many_classes_shows_the_most_confused():
 
 def test_calibration_error_weighs_each_bin_by_its_rows():
     logits = np.log([[0.95, 0.05]] * 4 + [[0.35, 0.65]])
-    predictions = Predictions(list("abcde"), ("x", "y"), logits, np.array([0, 0, 0, 1, 1]))
+    predictions = Predictions(
+        list("abcde"), Multiclass(("x", "y")), logits, np.array([0, 0, 0, 1, 1])
+    )
     shares, confidence, accuracy, error = figures.reliability(predictions)
     found = np.stack([shares, confidence, accuracy])[:, [6, 9]]
     np.testing.assert_allclose(found, [[0.2, 0.8], [0.65, 0.95], [1, 0.75]])

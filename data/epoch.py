@@ -1,0 +1,47 @@
+"""One epoch's training batches for this rank, in the same order however often it is resumed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..utils.interrupts import interrupts
+from ..utils.training.stage import Stage
+from ..utils.training.state import TrainState, seed_of
+from .loader import Batch, Loader
+from .samplers import plan_steps
+
+
+class Epoch:
+    """Iterates from the state's step onward. Its length is the whole epoch's number of steps."""
+
+    def __init__(self, loader: Loader, stage: Stage, state: TrainState) -> None:
+        self.loader, self.runtime, self.first_group = loader, loader.runtime, loader.start
+        self.augmented, self.indices = stage.augmented, state.indices(stage)
+        self.seed, self.first_step = state.seed, state.step
+        self.earlier_steps = state.total_steps - state.step
+        self.plan = plan_steps(
+            len(self.indices), loader.batch_size, stage.optim.accumulate, self.runtime.world_size
+        )
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[Batch]:
+        runtime = self.runtime
+        for step in range(self.first_step, len(self)):
+            if runtime.any(interrupts.requested):  # Every rank must stop after the same step.
+                interrupts.requested = True
+                return
+            # Seeding each step by its position means that no generator's state has to be saved.
+            runtime.seed(seed_of(self.seed, self.earlier_steps + step, runtime.rank, 0))
+            spans = self.plan[step]  # [accumulate, ranks, 2]
+            # DDP averages over ranks. This weight makes that the mean over the step's images.
+            weight = runtime.world_size / int(np.ptp(spans))
+            for index, (first, last) in enumerate(spans[:, runtime.rank].tolist()):
+                yield self.loader.batch(self.indices[first:last], self.augmented)._replace(
+                    positions=slice(first, last),
+                    weight=weight,
+                    step=step,
+                    starts_step=index == 0,
+                    ends_step=index + 1 == len(spans),
+                )

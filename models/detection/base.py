@@ -1,0 +1,98 @@
+"""What a detector has to provide, and the options of `train-detector`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...data.dataset import PixelOptions
+from ...data.detection.dataset import DetectionSet
+from ...data.detection.proposals import SearchOptions
+from ...data.formats.annotations import AnnotationOptions
+from ...data.loader import Loader
+from ...data.pixels import Pixels
+from ...data.splits import SplitOptions
+from ...utils.distributed import Runtime
+from ...utils.evaluation.average_precision import Detections
+from ...utils.options import Config, Options, Size, option
+from ...utils.run import RunOptions
+from ...utils.training.stage import Stage
+from ..build import ModelOptions, download_weights
+from ..network import Network
+
+
+@dataclass(frozen=True)
+class DetectorOptions(Options):
+    scored_images: int = option(0, "at the end, score only this many images of each split", 0)
+    image_size: Size | None = option(
+        None, "what the backbone sees (default: 252 for DINOv2)", 32, 4096
+    )
+    epochs: int = option(6, "epochs; for CatNet, of each classification period", 1)
+    batch_size: int = option(8, "images a batch, on each rank; for CatNet, crops", 1)
+    lr: float = option(1e-3, "the peak lr of the new layers", 1e-12)
+    views: int = option(4, "not CatNet: each image, its mirror, and zoomed copies", 1)
+    tune_groups: int = option(0, "not CatNet: how many last groups of the backbone to train", 0)
+    mining_rounds: int = option(2, "CatNet: periods on hard negatives", 0)
+    box_epochs: int = option(60, "CatNet: epochs of the box regressor", 1)
+
+
+@dataclass(frozen=True)
+class DetectorConfig(Config):
+    data: AnnotationOptions
+    pixel: PixelOptions
+    detector: DetectorOptions
+    search: SearchOptions
+    model: ModelOptions
+    run: RunOptions
+    split: SplitOptions
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Decoded images to look for objects in."""
+
+    pixels: Pixels
+    sources: Sequence[Any]  # the file or picture of each of its rows
+    rows: np.ndarray  # which of them. Detections count their images within these
+    size: Size
+    batch_size: int = 0  # 0 leaves it to the detector
+
+
+@dataclass(frozen=True)
+class Detector(ABC):
+    """One method of detection. A new one is a file with a subclass, named in registry.py."""
+
+    defaults: ClassVar[dict[str, Any]] = {}  # option values that it prefers to the usual ones
+    threshold: ClassVar[float]  # of `detect`
+    lowest_score: ClassVar[float]  # of the detections that average precision counts
+
+    config: DetectorConfig
+    runtime: Runtime
+
+    def download_weights(self) -> None:
+        download_weights(self.config.model, self.runtime)
+
+    @abstractmethod
+    def input_size(self) -> Size:
+        """What the network sees."""
+
+    def stored_size(self, size: Size) -> Size:
+        """What the images are decoded at."""
+        return size
+
+    @abstractmethod
+    def outputs(self, data: DetectionSet) -> int:
+        """How many classes the network learns."""
+
+    @abstractmethod
+    def build(self, outputs: int, bands: int, size: Size) -> Network: ...
+
+    @abstractmethod
+    def plan(self, data: DetectionSet, model: Network, size: Size) -> tuple[Loader, list[Stage]]:
+        """What `fit` needs."""
+
+    @abstractmethod
+    def detect(self, model: Network, images: Pictures, classes: int, lowest: float) -> Detections:
+        """The boxes that score at least `lowest`, which must not change those above it."""
