@@ -13,6 +13,7 @@ from podium.utils.box_ops import (
     encode,
     greedy_nms,
     iou,
+    roi_align,
     seen_through,
 )
 
