@@ -13,10 +13,8 @@ from ..data.loader import Loader
 from ..data.splits import Split, describe_splits, find_families, make_splits
 from ..utils.distributed import Runtime
 from ..utils.errors import require
-from ..utils.evaluation.predictions import Predictions
 from ..utils.files import file_digest
 from ..utils.options import Typed
-from ..utils.report.classification import Mistake, worst_rows
 from ..utils.report.results import Results
 from ..utils.run import make_config
 from ..utils.tasks import Task
@@ -24,8 +22,8 @@ from ..utils.training.state import TrainState
 from .build import ModelOptions, build_model, download_weights
 from .config import TrainConfig
 from .fuse import fuse_conv_bn
-from .gradcam import gradcam
 from .inference import infer
+from .mistakes import find_mistakes
 from .network import Network
 from .recipes import choose_size, resolve, resolve_task
 from .registry import find_arch
@@ -119,21 +117,9 @@ class Experiment:
         targets = {name: images.targets[rows] for name, rows in split.named().items()}
         results = Results.of(state, self.task, targets, predictions)
         if self.loader.runtime.is_main and results.shown:
-            results.mistakes = self._mistakes(model, results.predictions[results.shown])
+            shown = results.predictions[results.shown]
+            results.mistakes = find_mistakes(model, images, self.loader, shown)
         return results
-
-    def _mistakes(self, model: Network, predictions: Predictions) -> list[Mistake]:
-        found, runtime = [], self.loader.runtime
-        for at in worst_rows(predictions):
-            row = self.images.ids.index(predictions.ids[at])
-            image = self.loader.images(np.array([row]))
-            heat = gradcam(model, image, runtime.send(predictions.decisions[[at]]))
-            pictures = image[0].permute(1, 2, 0).cpu().numpy(), heat[0].cpu().numpy()
-            probabilities = self.task.values(predictions.logits[[at]])[0]
-            found.append(
-                Mistake(predictions.ids[at], self.images.targets[row], probabilities, *pictures)
-            )
-        return found
 
 
 def _with_demo(typed: Typed, runtime: Runtime) -> Typed:
