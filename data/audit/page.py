@@ -67,7 +67,7 @@ def write_inspection(
     baselines = fit_baselines(images, split, colours, features)
     findings = [
         *([f"{len(problems):,} file(s) cannot be read"] if problems else []),
-        _describe_duplicates(images, pairs),
+        describe_duplicates(images, pairs),
         *(f"possible shortcut: {shortcut.text}" for shortcut in shortcuts),
         *_oddities(images, counts, colours),
         _describe_baselines(baselines),
@@ -79,13 +79,13 @@ def write_inspection(
         f"{height} high · {images.channels} bands of {images.pixels.array.dtype}",
         section("Findings", tag("ul", *(tag("li", line) for line in findings))),
         _shortcut_section(images, shortcuts),
-        html.columns(_balance_section(images.classes, counts), _size_section(headers)),
+        html.columns(balance_section(images.classes, counts), _size_section(headers)),
         html.columns(_band_section(colours), _baseline_section(baselines)),
         _sample_section(images),
-        _duplicate_section(images, pairs),
+        duplicate_section(images, pairs),
         section("Unreadable files", table(["File and cause"], zip(problems))) if problems else "",
     )
-    write_text(folder / DUPLICATES, _duplicates_csv(images, pairs))
+    write_text(folder / DUPLICATES, duplicates_csv(images, pairs))
     write_text(folder / PAGE, page)
     return findings
 
@@ -98,7 +98,7 @@ def _faults(images: ImageSet, pair: Pair) -> tuple[bool, bool]:
     )
 
 
-def _describe_duplicates(images: ImageSet, pairs: Sequence[Pair]) -> str:
+def describe_duplicates(images: ImageSet, pairs: Sequence[Pair]) -> str:
     if not pairs:
         return "no duplicates"
     exact = sum(pair.exact for pair in pairs)
@@ -116,23 +116,29 @@ def _describe_baselines(baselines: Sequence[Baseline]) -> str:
     return f"accuracy to beat, on {baselines[0].scored:,} validation images: {scores}"
 
 
-def _oddities(images: ImageSet, counts: dict[str, np.ndarray], colours: Colours) -> list[str]:
-    found, classes = [], images.classes
-    sizes = np.sum(list(counts.values()), axis=0)
+def describe_balance(
+    classes: Sequence[str], counts: dict[str, np.ndarray], unit: str = "image"
+) -> list[str]:
+    found, sizes = [], np.sum(list(counts.values()), axis=0)
     if sizes.max() >= IMBALANCE * sizes.min():
         found.append(
-            f"unbalanced classes: {classes[sizes.argmax()]} has {sizes.max():,} images, and "
+            f"unbalanced classes: {classes[sizes.argmax()]} has {sizes.max():,} {unit}s, and "
             f"{classes[sizes.argmin()]} has {sizes.min():,}"
         )
     for origin, values in counts.items():
         if absent := [classes[k] for k in np.flatnonzero(values == 0)]:
-            found.append(f"the {origin} split has no image of {some_of(absent)}")
+            found.append(f"the {origin} split has no {unit} of {some_of(absent)}")
+    return found
+
+
+def _oddities(images: ImageSet, counts: dict[str, np.ndarray], colours: Colours) -> list[str]:
+    found = describe_balance(images.classes, counts)
     if flat := np.flatnonzero(colours.low.min(0) == colours.high.max(0)).tolist():
         found.append(f"band(s) {some_of(flat)} hold one value throughout")
     return found
 
 
-def _duplicates_csv(images: ImageSet, pairs: Sequence[Pair]) -> str:
+def duplicates_csv(images: ImageSet, pairs: Sequence[Pair]) -> str:
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     both = [
@@ -187,7 +193,9 @@ def _sample_section(images: ImageSet) -> Html:
     return section(title, bands if images.channels > 3 else "", _sheets(images, titled))
 
 
-def _balance_section(classes: Sequence[str], counts: dict[str, np.ndarray]) -> Html:
+def balance_section(
+    classes: Sequence[str], counts: dict[str, np.ndarray], unit: str = "images"
+) -> Html:
     sizes = np.sum(list(counts.values()), axis=0)
     rows = [
         (keyed_name(classes, k), *(values[k] for values in counts.values()))
@@ -195,12 +203,12 @@ def _balance_section(classes: Sequence[str], counts: dict[str, np.ndarray]) -> H
     ]
     return section(
         "Class balance",
-        chart(figure_png(labels_figure(classes, counts)), "labels per split"),
+        chart(figure_png(labels_figure(classes, counts, unit)), "labels per split"),
         table(["Class, smallest first", *counts], rows, most=10),
     )
 
 
-def _size_section(headers: Sequence[Header]) -> Html:
+def size_section(headers: Sequence[Header]) -> Html:
     sizes = [(header.height, header.width) for header in headers]
     counts = Counter(sizes)
     return section(
@@ -236,7 +244,7 @@ def _baseline_section(baselines: Sequence[Baseline]) -> Html:
     )
 
 
-def _duplicate_section(images: ImageSet, pairs: Sequence[Pair]) -> Html:
+def duplicate_section(images: ImageSet, pairs: Sequence[Pair]) -> Html:
     if not pairs:
         return Html()
     shown = sorted(pairs, key=lambda pair: _faults(images, pair)[::-1], reverse=True)[:SHOWN_PAIRS]

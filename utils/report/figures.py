@@ -205,14 +205,16 @@ def range_figure(
     return figure
 
 
-def labels_figure(classes: Sequence[str], counts: Mapping[str, np.ndarray]) -> Figure:
+def labels_figure(
+    classes: Sequence[str], counts: Mapping[str, np.ndarray], unit: str = "images"
+) -> Figure:
     """Images of each class, stacked by split. Many classes are sorted by size, and not named."""
     colours = {split: SPLIT_COLOURS.get(split, MUTED) for split in counts}
     below = np.zeros(len(classes))
     if len(classes) <= NAMED_CLASSES:
         labels = _class_labels(classes, range(len(classes)))
         size = WIDE[0], max(1.9, 0.9 + 0.22 * len(classes))
-        figure, axes = _chart("Labels per split", "images", size, _room_for(labels))
+        figure, axes = _chart("Labels per split", unit, size, _room_for(labels))
         for split, values in counts.items():
             axes.barh(range(len(classes)), values, 0.7, below, color=colours[split])
             below = below + values
