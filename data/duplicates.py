@@ -6,9 +6,10 @@ few candidates are read again and confirmed on colour, fine detail and their wor
 relative to the images' own contrast, so that the range of the values does not matter.
 
 It finds copies that were recompressed (to about JPEG quality 40), resized (0.5x to 2x) or both.
-A second search, on signatures that ignore orientation, finds mirrored and quarter-turned ones.
-It does not find crops, other angles or changes of colour, nor a copy that lost most of its
-detail (a nearly uniform or a tiny image, compressed hard): nothing tells that from a look-alike.
+A second search, on signatures that ignore orientation, finds mirrored and quarter-turned ones,
+and a third, in reframed.py, slight crops. None finds deep crops, other angles or changes of colour,
+nor a copy that lost most of its detail (a nearly uniform or a tiny image, compressed hard): nothing
+tells that from a look-alike.
 """
 
 import hashlib
@@ -18,9 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-THUMBNAIL_SIDE, DETAIL_SIDE = 12, 48
+from . import reframed
+from .thumbnails import DETAIL_SIDE, THUMBNAIL_SIDE, brightness_of, buckets, chunks, shrink, smooth
+
 TREES, BUCKET_ROWS, CANDIDATES_PER_ROW = 8, 192, 3
-CHUNK_VALUES = 2**21
+MISSES_IN_A_ROW = 200  # After so many, the remaining, less similar candidates are look-alikes too.
 
 
 class Pair(NamedTuple):
@@ -35,20 +38,23 @@ def find_duplicates(pixels: Any, turned: bool = False) -> list[Pair]:
 
     A cluster of n copies gives n - 1 pairs, which `link_rows` joins: equal images form a star
     around the first of them, and a near copy is paired with an earlier one that it is close to.
-    `turned` adds the copies in the other seven orientations. Stored runs rebuild their split from
-    the pairs found without it, so those must never change.
+    `turned` adds the copies in the other seven orientations, and the reframed ones. Stored runs
+    rebuild their split from the pairs found without it, so those must never change.
     """
     count, height, width, _ = pixels.shape
     cells = min(height, THUMBNAIL_SIDE), min(width, THUMBNAIL_SIDE)
     thumbnails = np.empty((count, *cells), np.float32)
     spans = np.empty(count, np.float32)  # each thumbnail's range, over all its bands
+    sketches = []
     first_with_digest: dict[bytes, int] = {}
     pairs = []
-    for rows in _chunks(np.arange(count), pixels):
+    for rows in chunks(np.arange(count), pixels):
         images = np.ascontiguousarray(pixels[rows])
-        small = _shrink(images, THUMBNAIL_SIDE)
-        thumbnails[rows] = _brightness(small)
+        small = shrink(images, THUMBNAIL_SIDE)
+        thumbnails[rows] = brightness_of(small)
         spans[rows] = np.ptp(small, axis=(1, 2, 3))
+        if turned and min(height, width) >= reframed.SMALLEST_SIDE:
+            sketches.append(reframed.sketch(images))
         for row, image in zip(rows.tolist(), images, strict=True):
             first = first_with_digest.setdefault(hashlib.sha256(image).digest(), row)
             if first != row:
@@ -66,7 +72,31 @@ def find_duplicates(pixels: Any, turned: bool = False) -> list[Pair]:
             pairs += joined
             # A cluster that overflows a bucket can come out in pieces, so search their heads again.
             distinct = {_root(parents, pair.first) for pair in joined}
+    if sketches:
+        pairs += _reframed_pairs(pixels, np.concatenate(sketches), parents, pairs)
     return sorted(pairs)
+
+
+def _reframed_pairs(
+    pixels: Any, sketches: np.ndarray, parents: list[int], known: list[Pair]
+) -> list[Pair]:
+    rows = np.setdiff1d(np.arange(len(sketches)), [pair.second for pair in known if pair.exact])
+    pairs: list[Pair] = []
+    asking = rows
+    while len(asking):
+        joined, misses = [], 0
+        families = link_rows(len(sketches), known + pairs)
+        for _, first, second, frames in reframed.candidates(sketches, rows, asking, families):
+            if misses == MISSES_IN_A_ROW or _root(parents, first) == _root(parents, second):
+                continue
+            difference = reframed.compare(pixels[np.array([first, second])], frames)
+            misses = misses + 1 if difference is None else 0
+            if difference is not None:
+                _join(parents, first, second)
+                pairs.append(Pair(first, second, False, difference))
+                joined += [first, second]
+        asking = np.unique(joined)  # Their nearest copy may have hidden a farther one.
+    return pairs
 
 
 def sibling_pairs(paths: Sequence[Path]) -> list[tuple[int, int]]:
@@ -89,7 +119,7 @@ def _join_confirmed(
     pixels: Any, candidates: np.ndarray, parents: list[int], turn: bool
 ) -> Iterator[Pair]:
     """The candidates that are copies and link two clusters. Those within one are not even read."""
-    for chunk in _chunks(candidates, pixels):
+    for chunk in chunks(candidates, pixels):
         apart = chunk[[_root(parents, a) != _root(parents, b) for a, b in chunk.tolist()]]
         for pair in _confirm(pixels, apart, turn) if len(apart) else []:
             if _join(parents, pair.first, pair.second):
@@ -119,14 +149,16 @@ def _candidates(
     points = (_without_orientation(thumbnails) if turn else thumbnails).reshape(len(spans), -1)
     rng = np.random.default_rng(0)
     neighbours = []
-    for bucket in (bucket for _ in range(TREES) for bucket in _buckets(points, rows, rng)):
+    for bucket in (
+        bucket for _ in range(TREES) for bucket in buckets(points, rows, rng, BUCKET_ROWS)
+    ):
         centred = points[bucket].astype(np.float64) - points[bucket[0]]
         distances = (centred**2).sum(1) - 2 * centred @ centred.T  # less a constant for each row
         allowed = np.tril(families[bucket, None] != families[bucket])
         nearest = np.where(allowed, distances, np.inf).argmin(1)
         neighbours.append((bucket * len(points) + bucket[nearest])[allowed.any(1)])
     found = [np.empty((0, 3))]
-    for chunk in _chunks(np.unique(np.concatenate(neighbours)), thumbnails):
+    for chunk in chunks(np.unique(np.concatenate(neighbours)), thumbnails):
         second, first = np.divmod(chunk, len(points))
         own, other = thumbnails[second], thumbnails[first]
         gaps = own.astype(np.float64) - (_turned_like(own, other) if turn else other)
@@ -140,18 +172,9 @@ def _candidates(
     return np.concatenate([pairs[ranks == rank] for rank in range(CANDIDATES_PER_ROW)])
 
 
-def _buckets(points: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Halve at the median of a random projection, so that no crowd can swell a bucket."""
-    if len(rows) <= BUCKET_ROWS:
-        return [np.sort(rows)]
-    heights = points[rows] @ rng.standard_normal(points.shape[1], np.float32)
-    halves = np.array_split(rows[heights.argsort(kind="stable")], 2)
-    return [bucket for half in halves for bucket in _buckets(points, half, rng)]
-
-
 def _squared(planes: np.ndarray) -> np.ndarray:
     """Every image was squashed to one size, so on a square grid a turned copy lines up again."""
-    return _smooth(planes, side=min(planes.shape[-2:]))
+    return smooth(planes, side=min(planes.shape[-2:]))
 
 
 def _without_orientation(squares: np.ndarray) -> np.ndarray:
@@ -182,22 +205,22 @@ def _confirm(pixels: Any, candidates: np.ndarray, turn: bool) -> list[Pair]:
     """The candidates [M, 2] whose two images show one picture."""
     # Half the stored size at most, because a copy at 0.5x holds nothing finer.
     side = min(max(min(pixels.shape[1:3]) // 2, THUMBNAIL_SIDE), DETAIL_SIDE)
-    both = np.stack([_shrink(pixels[rows], side) for rows in candidates.T])  # [2, M, C, h, w]
+    both = np.stack([shrink(pixels[rows], side) for rows in candidates.T])  # [2, M, C, h, w]
     if turn:
         both = _squared(both)
         both[0] = _turned_like(both[1], both[0])
-    small = _smooth(both, side=THUMBNAIL_SIDE)
+    small = smooth(both, side=THUMBNAIL_SIDE)
     span = np.ptp(small, axis=(2, 3, 4), keepdims=True).max(0) + 1e-30
-    brightness = _brightness(both / span)
-    detail = brightness - _smooth(brightness, reach=3)
+    brightness = brightness_of(both / span)
+    detail = brightness - smooth(brightness, reach=3)
     error, energy = (detail[0] - detail[1]) ** 2, (detail**2).mean(0)
     # The constants make images with no detail count as different, and forgive noise on flat parts.
     mean = np.sqrt((error.mean((1, 2)) + 1e-8) / (energy.mean((1, 2)) + 1e-8))
-    worst = np.sqrt((_smooth(error, reach=2) / (_smooth(energy, reach=3) + 1e-3)).max((1, 2)))
+    worst = np.sqrt((smooth(error, reach=2) / (smooth(energy, reach=3) + 1e-3)).max((1, 2)))
     # Compression harms the whole image alike, while a different object spoils one patch.
     same = (mean < 0.65) & (worst < np.minimum(0.25 + 2 * mean, 1.1))
     same &= np.abs(small[0] - small[1]).max((1, 2, 3)) < 0.17 * span.ravel()  # another tint
-    same &= _no_cell_stands_out(small) & _no_cell_stands_out(_brightness(small))
+    same &= _no_cell_stands_out(small) & _no_cell_stands_out(brightness_of(small))
     confirmed = zip(candidates[same].tolist(), mean[same].tolist(), strict=True)
     return [Pair(first, second, False, difference) for (first, second), difference in confirmed]
 
@@ -207,39 +230,3 @@ def _no_cell_stands_out(thumbnails: np.ndarray) -> np.ndarray:
     cells = thumbnails.reshape(*thumbnails.shape[:2], -1)
     gaps, span = np.abs(cells[0] - cells[1]), np.ptp(cells, axis=2).max(0)
     return gaps.max(1) < 6 * np.median(gaps, axis=1) + 0.07 * span
-
-
-def _chunks(rows: np.ndarray, pixels: Any) -> Iterator[np.ndarray]:
-    step = max(1, CHUNK_VALUES // int(np.prod(pixels.shape[1:])))
-    return (rows[start : start + step] for start in range(0, len(rows), step))
-
-
-def _shrink(images: np.ndarray, side: int) -> np.ndarray:
-    """[N, H, W, C] of any type to float32 [N, C, h, w], with at most `side` cells each way."""
-    count, height, width, bands = images.shape
-    values = images.reshape(count, height, -1).astype(np.float32)
-    if images.dtype.kind == "f":
-        values[~(np.abs(values) < 1e30)] = 0  # no-data marks: NaN, infinity, -3.4e38
-    lines = _weights(height, side) @ values
-    planes = np.ascontiguousarray(lines.reshape(count, -1, width, bands).transpose(0, 3, 1, 2))
-    return planes @ _weights(width, side).T
-
-
-def _smooth(planes: np.ndarray, side: int = DETAIL_SIDE, reach: int = 1) -> np.ndarray:
-    height, width = planes.shape[-2:]
-    return _weights(height, side, reach) @ planes @ _weights(width, side, reach).T
-
-
-def _weights(size: int, side: int, reach: int = 1) -> np.ndarray:
-    """A triangle filter [cells, size] that spreads over `reach` cells on either side."""
-    cells = min(size, side)
-    offsets = (np.arange(size) + 0.5) * cells / size - (np.arange(cells)[:, None] + 0.5)
-    weights = np.maximum(reach - np.abs(offsets), 0).astype(np.float32)
-    return weights / weights.sum(1, keepdims=True)
-
-
-def _brightness(planes: np.ndarray) -> np.ndarray:
-    """[..., C, h, w] to [..., h, w]. For RGB this is JPEG's luma, which compression harms least."""
-    bands = planes.shape[-3]
-    weights = np.array([0.299, 0.587, 0.114] if bands == 3 else [1 / bands] * bands, np.float32)
-    return np.einsum("...chw,c->...hw", planes, weights)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from sklearn.datasets import load_digits
 
 from podium.data.duplicates import Pair, find_duplicates, link_rows, sibling_pairs
@@ -180,6 +180,29 @@ def test_eight_orientations_of_many_images_each_form_one_family():
     views = [np.rot90(way, k, (1, 2)) for way in (originals, originals[:, ::-1]) for k in range(4)]
     pairs = find_duplicates(jittered(np.concatenate(views)), turned=True)
     assert len(pairs) == 7 * 300 and link_rows(2400, pairs).tolist() == list(range(300)) * 8
+
+
+@pytest.mark.parametrize("convert", [np.copy, lambda pixels: pixels * np.float32(1e-9)])
+def test_finds_reframed_copies(convert):
+    photos = [photo(seed, (240, 200)) for seed in range(8)]
+    copies = [
+        photos[0].crop((10, 4, 236, 190)),
+        ImageOps.expand(photos[1], (30, 10, 50, 20)),
+        ImageOps.expand(photos[2], 4, "white"),
+        photos[3].point(lambda value: 1.2 * value - 10),
+        copy_of(photos[0].crop((0, 8, 228, 200)), 0.8, 90),
+    ]
+    pixels = convert(stored(photos + copies, (160, 128)))
+    families = link_rows(13, find_duplicates(pixels, turned=True))
+    assert families.tolist() == [*range(8), 0, 1, 2, 3, 0]
+    assert find_duplicates(pixels) == []
+
+
+def test_parts_of_one_make_that_differ_in_grain_are_not_reframed_copies():
+    grid = np.where(np.arange(140) % 45 < 4, 40, 200)[:, None, None]
+    parts = [grid + (np.asarray(photo(seed, (140, 140))) - 128.0) / 5 for seed in range(12)]
+    pixels = np.stack([part[row : row + 128, :128] for row, part in enumerate(parts)])
+    assert find_duplicates(pixels.astype(np.uint8), turned=True) == []
 
 
 def test_the_siblings_of_an_augmented_export_are_paired():
