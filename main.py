@@ -23,12 +23,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from .data.audit.boxes import has_boxes, inspect_boxes
 from .data.audit.page import InspectOptions, write_inspection
 from .data.dataset import PixelOptions, load_images
 from .data.decode import configure_decoders
 from .data.detection.dataset import DetectionSet
-from .data.detection.output import DetectOptions, write_detections, write_detector_results
+from .data.detection.output import DetectOptions, write_detections
+from .data.detection.results import write_detector_results
 from .data.duplicates import find_duplicates
+from .data.formats.annotations import BoxOptions, read_annotations
 from .data.formats.base import DataOptions
 from .data.formats.submission import read_sample, write_predictions
 from .data.pixels import Problems
@@ -144,10 +147,16 @@ def predict(
 
 
 def inspect(
-    data: DataOptions, pixel: PixelOptions, options: InspectOptions, runtime: Runtime
+    data: DataOptions,
+    boxes: BoxOptions,
+    pixel: PixelOptions,
+    options: InspectOptions,
+    runtime: Runtime,
 ) -> list[str]:
     """Look at a data set first: balance, duplicates, shortcuts, bad files and simple baselines."""
     options.check_output()
+    if has_boxes(data):
+        return inspect_boxes(data, boxes, pixel, options.output_dir, runtime)
     model, split, features = ModelOptions(), None, None
     if options.probe:
         download_weights(model, runtime)
@@ -223,9 +232,10 @@ def train_detector(typed: Typed, runtime: Runtime) -> Run:
             run.resumed(typed, DetectorConfig, "detection"), runtime
         )
         detector.download_weights()
+        annotations = read_annotations(detector.config.data)
         config, size = detector.config, detector.input_size()
         data = DetectionSet.load(
-            config.data, config.pixel, config.split, detector.stored_size(size), runtime
+            annotations, config.pixel, config.split, detector.stored_size(size), runtime
         )
         images, outputs = data.images, detector.outputs(data)
         stored = make_config("detection", config, outputs=outputs, **data.metadata(size, runtime))
@@ -243,7 +253,7 @@ def train_detector(typed: Typed, runtime: Runtime) -> Run:
         for name, rows in data.held_out(config.detector.scored_images).items():
             pictures = Pictures(images.pixels, images.paths, rows, size)
             found[name] = detector.detect(model, pictures, len(data.classes), detector.lowest_score)
-        write_detector_results(run, data, state, found, detector.threshold)
+        write_detector_results(run, data, state, found, detector.threshold, detector.lowest_score)
     runtime.log("next: " + command_line("detect", run.folder, "--data", "IMAGES"))
     return run
 
@@ -252,12 +262,13 @@ def detect(folder: Path, data: DataOptions, options: DetectOptions, runtime: Run
     """Find objects in images, and write detections.csv and the pictures with their boxes."""
     run, source = Run.open(folder, runtime, "detection"), find_inputs(data, runtime)
     options.check_output(source.paths)
+    id_source = options.id_source(data.data)
     model = StoredDetector(run, search=options.search, proposals=options.proposals)
     pixels = model.decode(source.paths)
     ids, paths = [source.ids[at] for at in pixels.files], [source.paths[at] for at in pixels.files]
     found = model.detect(pixels, paths, options)
     if runtime.is_main:
-        write_detections(options, ids, paths, model.classes, found)
+        write_detections(options, ids, paths, run.config, found, id_source)
     runtime.log(f"{len(found)} detection(s) in {len(ids)} image(s): see {options.output_dir}")
     require_readable(pixels.problems, "and were not searched")
 
@@ -278,7 +289,11 @@ DEFAULTS = recipes.describe_defaults()
 COMMANDS = {
     "train": Command(train, [TrainConfig], defaults=DEFAULTS),
     "predict": Command(predict, [DataOptions, PredictOptions], "+", NOT_FOR_NEW_FILES),
-    "inspect": Command(inspect, [DataOptions, PixelOptions, InspectOptions], without={"skip_bad"}),
+    "inspect": Command(
+        inspect,
+        [DataOptions, BoxOptions, PixelOptions, InspectOptions],
+        without={"skip_bad", "rare_strata"},
+    ),
     "compare": Command(compare, [CompareOptions], "+"),
     "find-lr": Command(find_lr, [RangeOptions, TrainConfig], None, NOT_FOR_RANGE_TEST, DEFAULTS),
     "export": Command(export, [ExportOptions], 1),

@@ -69,6 +69,22 @@ def test_detect_gives_pixels_of_the_upright_image(voc, detector, tmp_path, fails
     assert Image.open(tmp_path / "out/pictures/turned.detected.jpg").size == (192, 144)
 
 
+def test_detect_keeps_the_boxes_above_the_validated_threshold_in_each_format(
+    voc, detector, tmp_path
+):
+    summary = read_json(detector / "summary.json")
+    assert 0.3 < summary["test"]["map50_95"] < summary["test"]["map50"]
+    assert summary["threshold"] != 0.5
+    flags = "detect", detector, "--data", voc / "JPEGImages", "--no-pictures", "--output-dir"
+    assert cli(*flags, tmp_path / "all", "--threshold", 0.005) == 0
+    assert cli(*flags, tmp_path, "--coco", "--yolo") == 0
+    rows, every = read_csv(tmp_path / "detections.csv"), read_csv(tmp_path / "all/detections.csv")
+    assert rows == [row for row in every if float(row["score"]) >= summary["threshold"]]
+    assert len(read_json(tmp_path / "detections.results.json")) == len(rows) < len(every)
+    labels = [path.read_text() for path in tmp_path.glob("detections.yolo/labels/*.txt")]
+    assert (len(labels), "".join(labels).count("\n")) == (26, len(rows))
+
+
 def test_catnet_goes_through_all_its_stages(voc, tmp_path):
     flags = "--classes", "box", "--epochs", 3, "--box-epochs", 12, "--lr", 5e-4
     run = train_detector(voc, tmp_path / "run", *CATNET, *flags)

@@ -79,7 +79,7 @@ def write_inspection(
         f"{height} high · {images.channels} bands of {images.pixels.array.dtype}",
         section("Findings", tag("ul", *(tag("li", line) for line in findings))),
         _shortcut_section(images, shortcuts),
-        html.columns(balance_section(images.classes, counts), _size_section(headers)),
+        html.columns(balance_section(images.classes, counts), size_section(headers)),
         html.columns(_band_section(colours), _baseline_section(baselines)),
         _sample_section(images),
         duplicate_section(images, pairs),

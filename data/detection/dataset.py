@@ -1,20 +1,34 @@
 """A data set made ready for a detector: its pixels, its objects and the split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from ...utils.distributed import Runtime
 from ...utils.errors import some_of
-from ...utils.evaluation.average_precision import ClassScore, Detections, score_class
+from ...utils.evaluation.average_precision import ClassScore, Detections
+from ...utils.evaluation.coco_scores import GroundTruth, voc_scores
 from ...utils.options import Size
 from ..dataset import ImageSet, PixelOptions, decode_files, open_images
-from ..formats.annotations import AnnotationOptions, list_annotated_files
+from ..formats.annotations import Annotations
 from ..formats.base import DataOptions
-from ..formats.objects import Objects
+from ..formats.objects import Objects, ground_truth
 from ..pixels import ImageHeaders
 from ..splits import Split, SplitOptions, describe_splits, find_families, make_splits
+
+
+def decode_annotated(
+    annotations: Annotations, options: PixelOptions, size: Size, runtime: Runtime
+) -> tuple[ImageSet, list[Objects]]:
+    """The images that can be decoded, and their objects."""
+    for note in annotations.notes:
+        runtime.warn(note)
+    paths, decoding = annotations.files.paths, DataOptions(skip_bad=annotations.skip_bad)
+    pixels = decode_files(
+        paths, ImageHeaders.of(paths), size, decoding, options, runtime, annotations.unreadable
+    )
+    return open_images(annotations.files, pixels), [annotations.objects[f] for f in pixels.files]
 
 
 @dataclass(frozen=True)
@@ -23,30 +37,20 @@ class DetectionSet:
     objects: list[Objects]  # of every class
     classes: tuple[str, ...]  # those to detect
     split: Split
+    class_ids: dict[str, int] = field(default_factory=dict)  # YOLO's or COCO's own numbers
 
     @classmethod
     def load(
         cls,
-        options: AnnotationOptions,
+        annotations: Annotations,
         pixel_options: PixelOptions,
         splitting: SplitOptions,
         size: Size,
         runtime: Runtime,
     ) -> Self:
-        files, objects, classes, unreadable = list_annotated_files(options)
-        decoding = DataOptions(skip_bad=options.skip_bad)
-        pixels = decode_files(
-            files.paths,
-            ImageHeaders.of(files.paths),
-            size,
-            decoding,
-            pixel_options,
-            runtime,
-            unreadable,
-        )
-        images = open_images(files, pixels)
+        images, objects = decode_annotated(annotations, pixel_options, size, runtime)
         (split,) = make_splits(images, find_families(images, splitting), splitting)
-        return cls(images, [objects[file] for file in pixels.files], classes, split)
+        return cls(images, objects, annotations.classes, split, annotations.class_ids)
 
     @property
     def learned_classes(self) -> tuple[str, ...]:
@@ -58,7 +62,8 @@ class DetectionSet:
         """What config.json holds beside the options."""
         notes = [(o.boxes.tolist(), o.names.tolist(), o.difficult.tolist()) for o in self.objects]
         return self.images.metadata(size, runtime, notes, self.split.identity()) | {
-            "classes": self.classes
+            "classes": self.classes,
+            "class_ids": self.class_ids,
         }
 
     def held_out(self, most: int) -> dict[str, np.ndarray]:
@@ -74,11 +79,9 @@ class DetectionSet:
             f"split: {describe_splits(self.images, [self.split])}"
         )
 
+    def truth(self, rows: np.ndarray) -> GroundTruth:
+        return ground_truth([self.objects[row] for row in rows], self.classes)
+
     def score(self, detections: Detections, rows: np.ndarray) -> dict[str, ClassScore]:
         """VOC's scores of each class. The detections count their images within `rows`."""
-        scores = {}
-        for index, name in enumerate(self.classes):
-            truth = [self.objects[row].named(name) for row in rows]
-            boxes, difficult = [o.boxes for o in truth], [o.difficult for o in truth]
-            scores[name] = score_class(detections[detections.classes == index], boxes, difficult)
-        return scores
+        return voc_scores(detections, self.truth(rows))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +14,15 @@ import numpy as np
 
 from ...utils.errors import require, some_of
 from ...utils.evaluation.average_precision import Detections
-from ...utils.files import write_text
+from ...utils.files import file_digest, write_text
+from ...utils.outputs import require_own
 from ...utils.spreadsheet import write_csv
+from ..cache import key_of
 from ..formats.coco import category_ids
 from ..formats.names import NameIndex
 
 TABLE, COCO, RESULTS = "detections.csv", "detections.coco.json", "detections.results.json"
-YOLO = "detections.yolo"
+YOLO, WRITTEN = "detections.yolo", ".written"
 COLUMNS = "image", "label", "score", "xmin", "ymin", "xmax", "ymax"
 COCO_INFO = {"description": "Detections by Podium"}
 
@@ -45,6 +48,30 @@ class Findings:
         pixels = self.found.boxes * np.tile(self.sizes[images, ::-1], 2)
         columns = images, classes, self.found.scores, pixels
         return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def require_own_coco(folder: Path) -> None:
+    require_own(folder / COCO, re.escape(json.dumps({"info": COCO_INFO})[:-1]))
+    require_own(folder / RESULTS, r'\[(\]|\{"image_id": [^,]*, "category_id": [^,]*, "bbox": )')
+
+
+def require_own_yolo(folder: Path) -> None:
+    """People correct these labels in place, so those that changed since are never replaced."""
+    record = folder / YOLO / WRITTEN
+    require(
+        not _yolo_files(folder)
+        or (record.is_file() and record.read_text() == _yolo_digest(folder)),
+        f"{folder / YOLO} has labels that `detect` did not write, and they would be lost: "
+        "choose another --output-dir",
+    )
+
+
+def _yolo_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob(f"{YOLO}/classes.txt"), *folder.glob(f"{YOLO}/labels/**/*.txt")])
+
+
+def _yolo_digest(folder: Path) -> str:
+    return key_of([(file.name, file_digest(file)) for file in _yolo_files(folder)])
 
 
 def write_table(folder: Path, findings: Findings) -> None:
@@ -116,7 +143,7 @@ def write_yolo(folder: Path, findings: Findings) -> None:
     known = findings.class_ids
     keeps = set(known.values()) == set(range(len(known))) and known.keys() >= set(findings.classes)
     names = sorted(known, key=known.__getitem__) if keeps else list(findings.classes)
-    for stale in folder.glob(f"{YOLO}/labels/**/*.txt"):
+    for stale in _yolo_files(folder):
         stale.unlink()
     write_text(folder / YOLO / "classes.txt", "".join(f"{name}\n" for name in names))
     numbers = [names.index(name) for name in findings.classes]
@@ -128,3 +155,4 @@ def write_yolo(folder: Path, findings: Findings) -> None:
             for k, box in zip(found.classes, np.hstack([(low + high) / 2, high - low]), strict=True)
         ]
         write_text(folder / YOLO / "labels" / file, "".join(lines))
+    write_text(folder / YOLO / WRITTEN, _yolo_digest(folder))

@@ -3,19 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from ...utils.errors import UserError, require, some_of
-from ...utils.options import Options, option
+from ...utils.options import option
 from ...utils.tasks import Multiclass
 from ..dataset import Files
 from ..decode import BadImage, probe
 from . import coco, voc, yolo
-from .layouts import Layout, Tree, role_of
+from .box_splits import ListOptions, choose_splits, find_strata
+from .layouts import Layout, Tree
 from .names import composed
 from .objects import Entry, Objects, Rotated, Units, check_objects
 
@@ -24,21 +24,10 @@ FORMATS = "VOC XML, YOLO labels or COCO JSON"
 
 
 @dataclass(frozen=True)
-class AnnotationOptions(Options):
-    data: Path | None = option(None, f"a folder with {FORMATS}; or a data.yaml or COCO file")
+class BoxOptions(ListOptions):
+    """The options that only detection data has."""
+
     data_format: Format | None = option(None, "which to read, where a folder has several")
-    image_dir: Path | None = option(None, "VOC and COCO: where the images are, if not under --data")
-    encoding: str | None = option(None, "that of text files, if not UTF-8, UTF-16 or cp1252")
-    classes: tuple[str, ...] | None = option(None, "what to detect (default: every class)")
-    train_list: str = option("train", "the list, folder or file of the data's own to train on")
-    val_list: str | None = option(None, "the one to validate on (default: val, if any)")
-    test_list: str | None = option(None, "the one scored once at the end (default: test, if any)")
-    own_splits: bool = option(
-        True, "validate on val and score test; if not, score val and hold out others", neutral=False
-    )
-    rare_strata: bool = option(
-        False, "hold out images of each class for validation, rare ones first", neutral=False
-    )
     box_units: Units | None = option(
         None, "corners are pixels of the image, or of its stated size, or 0-1", neutral="pixels"
     )
@@ -48,6 +37,14 @@ class AnnotationOptions(Options):
     name_case: Literal["merge", "keep"] | None = option(
         None, "whether names such as Cat and cat are one class or two", neutral="keep"
     )
+
+
+@dataclass(frozen=True)
+class AnnotationOptions(BoxOptions):
+    data: Path | None = option(None, f"a folder with {FORMATS}; or a data.yaml or COCO file")
+    image_dir: Path | None = option(None, "VOC and COCO: where the images are, if not under --data")
+    encoding: str | None = option(None, "that of text files, if not UTF-8, UTF-16 or cp1252")
+    classes: tuple[str, ...] | None = option(None, "what to detect (default: every class)")
     skip_bad: bool = option(False, "carry on without bad boxes, and unreadable or missing files")
 
 
@@ -59,6 +56,7 @@ class Annotations:
     unreadable: list[str]  # why each unusable file was left out
     notes: list[str]  # for the user
     class_ids: dict[str, int]  # YOLO's or COCO's own number for each class
+    skip_bad: bool
 
 
 def _formats(tree: Tree) -> list[Format]:
@@ -111,70 +109,6 @@ def find_layout(options: AnnotationOptions) -> Layout:
     return layout
 
 
-def _choose_splits(layout: Layout, options: AnnotationOptions) -> dict[str, list[Entry]]:
-    """The entries of "train" and, where there are any, of "val" and "test". None is shared."""
-    names = list(layout.splits)
-
-    @cache
-    def read(name: str) -> list[Entry]:
-        require(
-            name in names,
-            f"{options.data} has no split '{name}'. Its splits are {some_of(names, 12)}: "
-            "name them with --train-list, --val-list and --test-list",
-        )
-        return layout.splits[name]()
-
-    def named_as(role: str | None) -> str | None:
-        found = [role] if role in names else [name for name in names if role_of(name) == role]
-        return found[0] if len(found) == 1 and (options.own_splits or role in names) else None
-
-    train = options.train_list
-    if train == "train":
-        only = names[0] if len(names) == 1 else train
-        unnamed = None if "train" in map(role_of, names) else named_as(None)
-        train = named_as("train") or named_as("trainval") or unnamed or only
-    require(read(train), f"the split '{train}' of {options.data} has no images")
-    chosen = {"train": train}
-
-    def hold_out(role: str, typed: str | None, found: str | None = None) -> None:
-        """A split that was found, and not typed, is passed over if it has nothing new."""
-        name = typed or found
-        if name is None or role in chosen or (not typed and name in chosen.values()):
-            return
-        entries = read(name)
-        require(entries or not typed, f"the split '{name}' of {options.data} has no images")
-        if not typed and options.own_splits and not _is_labelled(entries):
-            layout.notes.append(f"the split '{name}' is not labelled, and is not used")
-            return
-        for other in chosen.values():
-            paths = {entry.path for entry in read(other)}
-            shared = sorted(entry.id for entry in entries if entry.path in paths)
-            if not typed and len(shared) == len(entries):
-                layout.notes.append(f"the split '{name}' is part of '{other}', and is not used")
-                return
-            require(
-                not shared,
-                f"both lists have {some_of(shared)}: the images of '{name}' must be new, "
-                f"and not in '{other}'",
-            )
-        chosen[role] = name
-
-    hold_out("val", options.val_list)
-    hold_out("test", options.test_list, named_as("test") if options.own_splits else None)
-    if layout.val_is_test or not options.own_splits:
-        hold_out("test", None, named_as("val"))
-    if options.own_splits:
-        hold_out("val", None, named_as("val"))
-    return {role: read(chosen[role]) for role in ("train", "val", "test") if role in chosen}
-
-
-def _is_labelled(entries: list[Entry]) -> bool:
-    """Not so for a contest's test images, which come with no boxes or with only a few files."""
-    lacking = sum(bool(entry.fault and not entry.source) for entry in entries)
-    has_boxes = any(entry.boxes or (entry.fault and entry.source) for entry in entries)
-    return has_boxes and 2 * lacking <= len(entries)
-
-
 def _spelled_alike(objects: list[Objects], options: AnnotationOptions) -> Callable[[str], str]:
     """Refuses names that differ only by case or, if asked, maps each to its commonest spelling."""
     if options.name_case == "keep":
@@ -189,26 +123,6 @@ def _spelled_alike(objects: list[Objects], options: AnnotationOptions) -> Callab
         "pair is one class, or --name-case keep if it is two",
     )
     return lambda name: spellings.get(composed(name).casefold(), [name])[0]
-
-
-def _strata(
-    objects: list[Objects], origins: np.ndarray, classes: tuple[str, ...], rare: bool
-) -> tuple[tuple[str, ...], np.ndarray]:
-    """Names for the strata, and each image's stratum: its rarest class, or whether it has any."""
-    train = origins == "train"
-    if not rare:
-        lacks = np.array([not len(each.named(*classes).names) for each in objects])
-        kinds = ("images with the classes", "images without them")
-        return kinds[: 1 + lacks[train].any()], lacks.astype(int)
-    if "val" in origins:
-        return ("the training split",), np.zeros(len(objects), int)
-    present = [set(each.names[~each.difficult].tolist()) & set(classes) for each in objects]
-    counts = Counter(name for row in np.flatnonzero(train) for name in present[row])
-    rarest = [min(names, key=lambda n: (counts[n], n), default="background") for names in present]
-    names, strata = np.unique(np.array(rarest)[train], return_inverse=True)
-    targets = np.zeros(len(objects), int)
-    targets[train] = strata
-    return tuple(names.tolist()), targets
 
 
 def _check_entries(
@@ -249,7 +163,7 @@ def _lines(problems: list[str], most: int = 20) -> str:
 
 def read_annotations(options: AnnotationOptions) -> Annotations:
     layout = find_layout(options)
-    parts, notes = _choose_splits(layout, options), layout.notes
+    parts, notes = choose_splits(layout, options, options.data), layout.notes
     rows, unreadable = _check_entries(parts, options, notes)
     origins, entries = np.array([row[0] for row in rows]), [row[1] for row in rows]
     spell = _spelled_alike([row[2] for row in rows], options)
@@ -275,14 +189,9 @@ def read_annotations(options: AnnotationOptions) -> Annotations:
     unseen = sorted({str(name) for each in objects for name in each.names} - set(names))
     if unseen and not options.classes:
         notes.append(f"the training split has no {some_of(unseen)}: not learned, and not scored")
-    kinds, strata = _strata(objects, origins, classes, options.rare_strata)
+    kinds, strata = find_strata(objects, origins, classes, options.rare_strata)
     ids, paths = [entry.id for entry in entries], [entry.path for entry in entries]
     files = Files(ids, paths, Multiclass(kinds), strata, origins, None)
-    return Annotations(files, objects, classes, unreadable, notes, layout.class_ids)
-
-
-def list_annotated_files(
-    options: AnnotationOptions,
-) -> tuple[Files, list[Objects], tuple[str, ...], list[str]]:
-    found = read_annotations(options)
-    return found.files, found.objects, found.classes, found.unreadable
+    return Annotations(
+        files, objects, classes, unreadable, notes, layout.class_ids, options.skip_bad
+    )

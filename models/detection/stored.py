@@ -11,7 +11,7 @@ from ...data.decode import probe
 from ...data.detection.output import DetectOptions
 from ...data.pixels import Pixels
 from ...utils.evaluation.average_precision import Detections
-from ...utils.run import Run
+from ...utils.run import SUMMARY, Run
 from ..stored import Images, StoredModel, restore
 from .base import DetectorConfig, Pictures
 from .registry import resolve_detector
@@ -37,6 +37,8 @@ class StoredDetector(StoredModel):
         with self.runtime.seeded(0):  # The random start must not use up the caller's generator.
             model = self.detector.build(self.config["outputs"], self.config["channels"], self.size)
         self.networks = [restore(model, run)]
+        summary = run.read_json(SUMMARY) if (run.folder / SUMMARY).is_file() else {}
+        self.threshold: float = summary.get("threshold", self.detector.threshold)
 
     @property
     def module(self) -> nn.Module:
@@ -64,5 +66,5 @@ class StoredDetector(StoredModel):
         if not sources:
             return Detections(np.empty(0), np.empty(0), np.empty(0), np.empty((0, 4)))
         pictures = Pictures(pixels, sources, np.arange(len(sources)), self.size, options.batch_size)
-        threshold = self.detector.threshold if options.threshold is None else options.threshold
+        threshold = self.threshold if options.threshold is None else options.threshold
         return self.detector.detect(self.networks[0], pictures, len(self.classes), threshold)

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
+from podium.data.detection.output import DetectOptions
 from podium.data.detection.writers import Findings, label_files, write_coco, write_table, write_yolo
 from podium.data.formats.annotations import AnnotationOptions, is_detection_data, read_annotations
 from podium.utils.errors import UserError
@@ -76,3 +77,19 @@ def test_yolo_labels_read_back(tmp_path, class_ids, written):
 def test_images_that_would_share_a_label_file_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"share the label file a\.txt"):
         label_files([tmp_path / "a.jpg", tmp_path / "a.png"])
+
+
+@pytest.mark.parametrize(
+    "name", ["detections.coco.json", "detections.results.json", "detections.yolo/labels/empty.txt"]
+)
+def test_own_files_are_replaced_but_not_a_strangers_or_corrected_labels(tmp_path, name):
+    written, options = (
+        findings(tmp_path / "photos", {}),
+        DetectOptions(tmp_path, coco=True, yolo=True),
+    )
+    write_coco(tmp_path, written, None)
+    write_yolo(tmp_path, written)
+    options.check_output(written.paths)
+    (tmp_path / name).write_text("0 0.5 0.5 0.1 0.1")
+    with pytest.raises(UserError, match="would be lost"):
+        options.check_output(written.paths)

@@ -310,7 +310,7 @@ def test_each_class_gets_into_validation(tmp_path):
     for at in range(40):
         put(tmp_path / f"{at}.jpg")
         put(tmp_path / f"{at}.txt", "".join(f"{k} .5 .5 .2 .2\n" for k in {0, at // 2 * (at < 8)}))
-    files = read(tmp_path, rare_strata=True).files
+    files = read(tmp_path).files
     assert files.classes == ("0", "1", "2", "3")
     assert np.bincount(files.targets).tolist() == [34, 2, 2, 2]
     held = hold_out(files.targets, np.arange(40), np.array([3, 1, 1, 1]), seed=0)

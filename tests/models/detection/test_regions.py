@@ -7,7 +7,7 @@ import torch
 from podium.data.dataset import PixelOptions
 from podium.data.detection.dataset import DetectionSet
 from podium.data.detection.proposals import Proposals, SearchOptions
-from podium.data.formats.annotations import AnnotationOptions
+from podium.data.formats.annotations import AnnotationOptions, read_annotations
 from podium.data.formats.objects import Objects
 from podium.data.splits import SplitOptions
 from podium.models.detection import catnet, regions
@@ -18,7 +18,11 @@ from podium.utils.box_ops import DELTA_SCALE, decode, iou, roi_align
 
 @pytest.fixture
 def data(voc, cpu):
-    options = AnnotationOptions(voc, ("box",)), PixelOptions(), SplitOptions()
+    options = (
+        read_annotations(AnnotationOptions(data=voc, classes=("box",))),
+        PixelOptions(),
+        SplitOptions(),
+    )
     return DetectionSet.load(*options, (72, 96), cpu)
 
 

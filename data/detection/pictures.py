@@ -1,0 +1,36 @@
+"""Boxes drawn on images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ...utils.evaluation.average_precision import Detections
+from ...utils.report import html
+from ..decode import probe, read_image
+
+Mark = tuple[np.ndarray, str, str]  # a box, its caption and its colour
+
+
+def draw(path: Path, marks: Sequence[Mark], longest: int) -> Image.Image:
+    header = probe(path)
+    shrink = min(1, longest / max(header.height, header.width))
+    size = max(1, round(header.height * shrink)), max(1, round(header.width * shrink))
+    image = Image.fromarray(html.to_rgb(read_image(path, size)))
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(13, max(size) // 45))
+    for box, caption, colour in marks:
+        corners = (box * (image.size * 2)).tolist()
+        pen.rectangle(corners, outline=colour, width=max(2, max(size) // 250))
+        if caption:
+            pen.rectangle(pen.textbbox(corners[:2], f" {caption} ", font, "lt"), colour)
+            pen.text(corners[:2], f" {caption} ", "white", font, "lt")
+    return image
+
+
+def detection_marks(
+    found: Detections, classes: Sequence[str], colours: Sequence[str]
+) -> list[Mark]:
+    """The best comes last, and so lies on top."""
+    rows = zip(found.boxes, found.classes, found.scores, colours, strict=True)
+    return [(box, f"{classes[k]} {score:.2f}", colour) for box, k, score, colour in rows][::-1]
