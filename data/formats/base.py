@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
+from typing import Any, Literal
 
 from ...utils.options import Options, option
 
-_ROW_FIELDS = ("ids", "paths", "labels", "groups", "roles")
+_ROW_FIELDS = ("ids", "paths", "labels", "groups", "roles", "folds")
+
+TaskName = Literal["multiclass", "multilabel", "regression"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,14 @@ class DataOptions(Options):
     test_data: Path | None = option(None, "labelled test images, scored once at the end")
     image_dir: Path | None = option(None, "where a table's images are, if not under its folder")
     id_column: str | None = option(None, "the column of image ids: its title, or number from 1")
-    label_column: str | None = option(None, "the column of labels: its title, or number from 1")
+    label_column: str | None = option(
+        None, "the column of labels: its title, or number from 1; or several, with commas between"
+    )
+    task: TaskName | None = option(
+        None,
+        "one class an image, any number of tags, or numbers (default: as the table shows)",
+        neutral="multiclass",
+    )
     group_column: str | None = option(
         None, "a column, such as the patient, whose groups stay on one side of a split"
     )
@@ -25,6 +35,9 @@ class DataOptions(Options):
     )
     split_column: str | None = option(
         None, "the column that says train, val or test, or none (default: found)", neutral="plain"
+    )
+    fold_column: str | None = option(
+        None, "the column of folds, or none (default: one titled fold)", neutral="none"
     )
     class_level: int | None = option(
         None,
@@ -49,10 +62,14 @@ class Source:
 
     ids: list[str]
     paths: list[Path]
-    labels: list[str] | None = None
+    labels: list[Any] | None = None  # by task: a class, a tuple of tags, or a tuple of numbers
     groups: list[str] | None = None
     roles: list[str] | None = None  # train, val or test, from a table's column of splits
     notes: list[str] = field(default_factory=list)  # what the reader chose, to tell the user
+    task: TaskName = "multiclass"
+    titles: tuple[str, ...] = ()  # of the columns of numbers, or of the 0-or-1 columns of tags
+    separator: str = " "  # how the user writes a list of tags; see `labels.split_tags`
+    folds: list[str] | None = None  # from a table's column of folds
 
     def select(self, kept: list[bool]) -> "Source":
         """The rows marked in `kept`."""

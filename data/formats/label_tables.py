@@ -1,6 +1,7 @@
 """A table as a data set: each row's file, label, group and split."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -9,10 +10,19 @@ from pathlib import Path
 from ...utils.errors import UserError, require, some_of
 from .base import DataOptions, Source
 from .folders import Folder, list_images
-from .labels import read_labels
+from .label_tasks import with_targets
+from .labels import named_columns
 from .masks import find_masks
 from .names import NameIndex
-from .table_splits import folder_roles, group_column, read_groups, read_roles, split_columns
+from .table_splits import (
+    fold_column,
+    folder_roles,
+    group_column,
+    read_folds,
+    read_groups,
+    read_roles,
+    split_columns,
+)
 from .tables import Table, read_table, words
 
 _CORNER = re.compile(
@@ -23,18 +33,43 @@ _BOXES = re.compile(r"b?box(es)?|bounding ?box(es)?|prediction string|region sha
 _ANNOTATIONS = re.compile(r"annotations?|masks|trimaps|segmentations", re.IGNORECASE)
 
 
-def from_label_table(path: Path, options: DataOptions, role: str | None = None) -> Source:
-    """With a `role`, the table was given as that split, and gives only that split's rows."""
+def from_label_table(path: Path, options: DataOptions) -> Source:
+    """The table that is given as --data."""
+    table, source, origin = _read(path, options)
+    if not (source.roles or options.split_column):
+        source, origin = replace(source, roles=folder_roles(source.paths)), "its images' folders"
+    return _own_split(path, _without_repeats(table, source), origin, options)
+
+
+def from_held_out_table(path: Path, options: DataOptions, role: str, train: Source) -> Source:
+    """A table that is given as the split `role`. Its labels are read as those of `train` were."""
+    options = replace(options, task=train.task, fold_column="none")
+    has_lists = train.task == "multilabel" and not train.titles
+    table, source, origin = _read(path, options, train.separator if has_lists else None)
+    return _own_split(path, _without_repeats(table, source), origin, options, role)
+
+
+def _read(
+    path: Path, options: DataOptions, separator: str | None = None
+) -> tuple[Table, Source, str]:
+    """The table, all its rows, and the columns that hold its split, in words."""
     table, paths, folder = _read_ids(path, options)
     if options.class_level != 0:  # 0 keeps every file, as in a folder.
         _refuse_masks(table, paths, folder, look_above=not options.image_dir)
-    if not options.label_column:
+    if not options.task:
         _refuse_boxes(table)
-    taken = [table.column(options.label_column, "--label-column")] if options.label_column else []
-    splits = split_columns(table, options.split_column, taken)
-    group = group_column(table, options, taken + splits)
-    labels = read_labels(table, options.label_column, splits if group is None else [*splits, group])
-    source = Source(table.cells(table.id_column), paths, labels)
+    named = named_columns(table, options.label_column)
+    splits = split_columns(table, options.split_column, named)
+    fold = fold_column(table, options.fold_column, named + splits)
+    taken = splits if fold is None else [*splits, fold]
+    group = group_column(table, options, named + taken)
+    taken = taken if group is None else [*taken, group]
+    source = Source(table.cells(table.id_column), paths)
+    source = with_targets(source, table, options, taken, separator)
+    if splits:
+        source = replace(source, roles=read_roles(table, splits, bool(options.split_column)))
+    if fold is not None:
+        source = replace(source, folds=read_folds(table, fold, source.roles))
     if group is not None:
         source = replace(source, groups=read_groups(table, group, bool(options.group_column)))
         if not options.group_column:
@@ -42,36 +77,41 @@ def from_label_table(path: Path, options: DataOptions, role: str | None = None) 
                 f"images with the same {table.describe([group])} stay on one side of the split "
                 "(--no-group-patients turns this off)"
             )
-    origin = f"column {table.describe(splits)}"
-    if splits:
-        source = replace(source, roles=read_roles(table, splits, bool(options.split_column)))
-    elif not (options.split_column or role):
-        source, origin = replace(source, roles=folder_roles(paths)), "its images' folders"
-    source = _without_repeats(table, source)
-    return _own_split(path, source, origin, options, role) if source.roles else source
+    return table, source, f"column {table.describe(splits)}"
 
 
 def _without_repeats(table: Table, source: Source) -> Source:
-    """The first row of each file. Its other rows must agree with it."""
+    """The first row of each file. Its other rows must agree with it, but lists of tags add up."""
     first_row: dict[Path, int] = {}
     firsts = [first_row.setdefault(path, at) for at, path in enumerate(source.paths)]
-    for kind, values in (("labels", source.labels), ("splits", source.roles)):
+    if source.task == "multilabel" and not source.titles:
+        tags: dict[int, dict[str, None]] = defaultdict(dict)
+        for first, some in zip(firsts, source.labels or (), strict=True):
+            tags[first] |= dict.fromkeys(some)
+        source = replace(source, labels=[tuple(tags[first]) for first in firsts])
+    for kind, values in {
+        "labels": source.labels,
+        "splits": source.roles,
+        "folds": source.folds,
+    }.items():
         for at, first in enumerate(firsts):
             if values and values[first] != values[at]:
+                may_be_tags = kind == "labels" and source.task == "multiclass"
                 raise UserError(
                     f"{table.path} gives {source.ids[at]} two {kind}: {values[first]!r} in row "
                     f"{table.rows[first].number} and {values[at]!r} in row {table.rows[at].number}"
+                    + (". If both are right, pass --task multilabel" if may_be_tags else "")
                 )
     return source.select([first == at for at, first in enumerate(firsts)])
 
 
 def _own_split(
-    path: Path, source: Source, origin: str, options: DataOptions, role: str | None
+    path: Path, source: Source, origin: str, options: DataOptions, role: str | None = None
 ) -> Source:
     """The rows of a table that has its own split, less those that an option replaces."""
     roles = source.roles or []
     found = set(roles)
-    if role and (len(found) == 1 or options.split_column == "plain"):
+    if not found or (role and (len(found) == 1 or options.split_column == "plain")):
         return replace(source, roles=None)
     require(
         (role or "train") in found,
@@ -102,7 +142,7 @@ def _refuse_boxes(table: Table) -> None:
     require(
         not (has_corners or nested or table.titled(columns, _BOXES) or _has_bare_corners(table)),
         f"{table.path} holds boxes. To find objects, use train-detector, with the boxes in a "
-        "format that it reads; to label whole images, pass --label-column",
+        "format that it reads; to learn from whole images, pass --task",
     )
 
 
@@ -148,7 +188,9 @@ def _read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path], Fold
 
     elsewhere = "If the images are elsewhere, pass --image-dir"
     no_ids = f"names no image under {root}. {elsewhere}"
-    table = read_table(path, files_named, options.encoding, options.id_column, no_ids)
+    table = read_table(
+        path, files_named, options.encoding, options.id_column, no_ids, options.task == "multilabel"
+    )
     paths, missing = [], []
     for row, name in zip(table.rows, table.cells(table.id_column), strict=True):
         files = files_named(name)
@@ -174,10 +216,11 @@ def _read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path], Fold
 
 def from_id_table(path: Path, options: DataOptions) -> Source:
     """Images to predict on, with their labels if the table plainly has them."""
-    labels = None
     table, paths, _ = _read_ids(path, options)
+    source = Source(table.cells(table.id_column), paths)
     with nullcontext() if options.label_column else suppress(UserError):
-        labels = read_labels(table, options.label_column, guess=False)
-    # One label throughout is a sample submission's placeholder.
-    plain = labels and (len(set(labels)) > 1 or options.label_column)
-    return Source(table.cells(table.id_column), paths, labels if plain else None)
+        labelled = with_targets(source, table, options, split_columns(table, None), guess=False)
+        # One label throughout is a sample submission's placeholder.
+        if len(set(labelled.labels or ())) > 1 or options.label_column:
+            return replace(labelled, notes=[])
+    return source

@@ -1,12 +1,12 @@
-"""Finding the labels in a table: one column, or a column a class."""
+"""Finding and reading a table's labels: one column, a column a class, or lists of tags."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from ...utils.errors import require, some_of
+from ...utils.errors import UserError, require, some_of
 from ...utils.spreadsheet import unescape
 from .names import composed, loosely
 from .tables import LABEL_TITLE, Table, words
@@ -15,35 +15,27 @@ _NEVER_LABELS = re.compile(
     r"index|unnamed \d+|row|split|set|subset|usage|k?fold|is valid|width|height|notes?|comments?"
 )
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
+_BRACKETS = re.compile(r"\[.*\]|\(.*\)|\{.*\}|set\(\)", re.DOTALL)
+_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
+
+Tags = tuple[str, ...]
 
 
-def read_labels(
-    table: Table, name: str | None = None, taken: Collection[int] = (), guess: bool = True
-) -> list[str]:
-    """A label for each row. Without `guess`, a column is not taken just for being the only one."""
-    columns = [at for at in table.other_columns if at not in taken]
-    if name:
-        column = table.column(name, "--label-column")
-        require(column != table.id_column, f"--label-column {name} holds the image ids")
-    elif not table.titled(columns, LABEL_TITLE) and (one_hot := _one_hot(table, columns)):
-        return one_hot
-    else:
-        column = find_label_column(table, columns, guess)
-    labels = [composed(unescape(cell)) for cell in table.cells(column)]
-    empty = [
-        f"row {row.number} ({row.cells[table.id_column]})"
-        for row, label in zip(table.rows, labels, strict=True)
-        if label in ("", "#N/A")
-    ]
-    require(not empty, f"{table.path} has an empty label in {some_of(empty)}")
-    _check_spelling(table, labels)
-    return labels
+def named_columns(table: Table, name: str | None) -> list[int]:
+    """The columns of --label-column, which is one title or several with commas between."""
+    if not name:
+        return []
+    is_one = "," not in name or name in (table.header or ())
+    names = [name] if is_one else [part.strip() for part in name.split(",") if part.strip()]
+    columns = list(dict.fromkeys(table.column(part, "--label-column") for part in names or [name]))
+    require(table.id_column not in columns, f"--label-column {name} holds the image ids")
+    return columns
 
 
 def find_label_column(table: Table, columns: list[int], guess: bool = True) -> int:
     """The one among `columns` that is titled like labels, or else the only one that can be."""
     titled = table.titled(columns, LABEL_TITLE)
-    others = [at for at in columns if not _is_bookkeeping(table, at)]
+    others = [at for at in columns if not is_bookkeeping(table, at)]
     varied = [at for at in others if _repeats(table.cells(at))]
     found = titled or table.titled(varied, rf".*\b{LABEL_TITLE}\b.*") or varied
     found = found or (others if guess else [])
@@ -56,12 +48,12 @@ def find_label_column(table: Table, columns: list[int], guess: bool = True) -> i
     require(
         len(found) == 1,
         f"{table.path}: the labels could be in any of columns {table.describe(found)}; "
-        "choose one with --label-column",
+        "choose one with --label-column, or several with commas between and a --task",
     )
     return found[0]
 
 
-def _is_bookkeeping(table: Table, column: int) -> bool:
+def is_bookkeeping(table: Table, column: int) -> bool:
     """Row numbers, a split's name and the like."""
     title, cells = table.title(column), table.cells(column)
     counts_rows = column < table.id_column and len(set(cells)) == len(cells)
@@ -75,30 +67,20 @@ def _repeats(cells: list[str]) -> bool:
     return 2 * len(filled) >= len(cells) and 1 < len(set(filled)) < len(filled)
 
 
-def _one_hot(table: Table, columns: list[int]) -> list[str] | None:
-    """The title of each row's marked column, if the table has a 0-or-1 column a class."""
-    columns = [at for at in columns if table.title(at) and not _is_bookkeeping(table, at)]
-    bits = {at: list(map(bit, table.cells(at))) for at in columns}
-    flags = [at for at in columns if 2 * bits[at].count(None) < len(table.rows)]
-    marked = [[at for at in flags if bits[at][row] != 0] for row in range(len(table.rows))]
-    wrong = [
-        table.rows[row].number
-        for row, hot in enumerate(marked)
-        if [bits[at][row] for at in hot] != [1]
+def read_classes(table: Table, column: int) -> list[str]:
+    labels = [composed(unescape(cell)) for cell in table.cells(column)]
+    empty = [
+        f"row {row.number} ({row.cells[table.id_column]})"
+        for row, label in zip(table.rows, labels, strict=True)
+        if label in ("", "#N/A")
     ]
-    rivals = [at for at in columns if at not in flags and _repeats(table.cells(at))]
-    if len({at for hot in marked for at in hot}) < 2 or (wrong and rivals):
-        return None
     require(
-        not wrong,
-        f"{table.path} row {some_of(wrong)}: exactly one of columns {table.describe(flags)} must "
-        "be 1 and the rest 0. To learn one of them alone, pass --label-column",
+        not empty,
+        f"{table.path} has an empty label in {some_of(empty)}. If an image may have no label, "
+        "pass --task multilabel",
     )
-    titles = {at: composed(table.title(at)) for at in flags}
-    prefix = re.compile(rf"{LABEL_TITLE}_(?=.)", re.IGNORECASE)  # As pandas.get_dummies adds.
-    if all(map(prefix.match, titles.values())):
-        titles = {at: prefix.sub("", title, count=1) for at, title in titles.items()}
-    return [titles[hot[0]] for hot in marked]
+    _check_spelling(table, [(label,) for label in labels])
+    return labels
 
 
 @lru_cache(maxsize=1024)
@@ -109,12 +91,99 @@ def bit(cell: str) -> int | None:
     return None
 
 
-def _check_spelling(table: Table, labels: list[str]) -> None:
+def is_flag(table: Table, column: int) -> bool:
+    """Whether most of its cells are 0 or 1, true or false."""
+    return 2 * sum(bit(cell) is None for cell in table.cells(column)) < len(table.rows)
+
+
+def class_columns(table: Table, columns: list[int], several: bool) -> list[int]:
+    """The 0-or-1 columns, if they are the labels. `several` says that a row may mark several."""
+    columns = [at for at in columns if table.title(at) and not is_bookkeeping(table, at)]
+    flags = [at for at in columns if is_flag(table, at)]
+    used = [at for at in flags if any(bit(cell) != 0 for cell in table.cells(at))]
+    if several:
+        return [at for at in flags if any(table.cells(at))] if used else []
+    has_rivals = any(_repeats(table.cells(at)) for at in columns if at not in flags)
+    one_hot = all([b for at in flags if (b := bit(r.cells[at])) != 0] == [1] for r in table.rows)
+    return flags if len(used) > 1 and (one_hot or not has_rivals) else []
+
+
+def read_flags(table: Table, columns: list[int]) -> tuple[Tags, list[Tags]]:
+    """The classes that the columns stand for, and those that each row marks."""
+    titles = [composed(unescape(table.title(at))) for at in columns]
+    require(
+        all(titles) and len(set(titles)) == len(titles),
+        f"{table.path}: columns {table.describe(columns)} each need a class's name as their title",
+    )
+    prefix = re.compile(rf"{LABEL_TITLE}_(?=.)", re.IGNORECASE)  # As pandas.get_dummies adds.
+    if all(map(prefix.match, titles)):
+        titles = [prefix.sub("", title, count=1) for title in titles]
+    marked = []
+    for row in table.rows:
+        bits = [bit(row.cells[at]) for at in columns]
+        if None in bits:
+            at = columns[bits.index(None)]
+            raise UserError(
+                f"{table.path} row {row.number} has {row.cells[at]!r} in column "
+                f"{table.describe([at])}, which should be 0 or 1. If that column is no class, "
+                "name those that are with --label-column"
+            )
+        marked.append(tuple(title for title, on in zip(titles, bits, strict=True) if on))
+    return tuple(titles), marked
+
+
+def find_separator(cells: Sequence[str]) -> str:
+    """How the cells are written, if they are lists."""
+    filled = [cell for cell in cells if cell]
+    if filled and all(map(_BRACKETS.fullmatch, filled)):
+        return "python"
+    counts = {mark: sum(mark in cell for cell in filled) for mark in ("|", ";", ",", ", ")}
+    mark = max("|;,", key=counts.__getitem__)
+    if mark == "," and 2 * counts[", "] > counts[","]:
+        return ", "
+    return mark if counts[mark] else " "
+
+
+def split_tags(cell: str, separator: str) -> Tags:
+    """The tags in a list. `separator` is the text between them, or "python" for ['a', 'b']."""
+    if separator != "python":
+        parts = cell.split(separator.strip() or None)
+    elif not _BRACKETS.fullmatch(cell):
+        parts = [cell]
+    elif (inside := cell.removeprefix("set")[1:-1].strip()).startswith(("'", '"')):
+        parts = [re.sub(r"\\(['\"\\])", r"\1", match[2]) for match in _QUOTED.finditer(inside)]
+    else:
+        parts = inside.split("," if "," in inside else None)
+    return tuple(filter(None, (composed(part.strip()) for part in parts)))
+
+
+def join_tags(tags: Sequence[str], separator: str) -> str:
+    if separator != "python":
+        return separator.join(tags)
+    return str([int(tag) if re.fullmatch(r"0|[1-9][0-9]*", tag) else tag for tag in tags])
+
+
+def read_tags(table: Table, columns: list[int], separator: str) -> list[Tags]:
+    """Each row's tags, from lists in one column or in several."""
+    lists = [
+        [tag for at in columns for tag in split_tags(unescape(row.cells[at]), separator)]
+        for row in table.rows
+    ]
+    require(
+        max(map(len, lists)) < 3 or not all(bit(tag) is not None for tags in lists for tag in tags),
+        f"{table.path} has lists of 0 and 1. Give each class a column with its name as the title",
+    )
+    _check_spelling(table, lists)
+    return [tuple(dict.fromkeys(tags)) for tags in lists]
+
+
+def _check_spelling(table: Table, labels: Sequence[Sequence[str]]) -> None:
     """Refuse "Cat" beside "cat" and 1 beside 1.0, which would silently split a class in two."""
     spellings: dict[str, dict[str, int]] = defaultdict(dict)
-    for row, label in zip(table.rows, labels, strict=True):
-        letter = len(label) == 1 and label.isalpha()  # "A" and "a" are real classes.
-        spellings[label if letter else loosely(label)].setdefault(label, row.number)
+    for row, names in zip(table.rows, labels, strict=True):
+        for label in names:
+            letter = len(label) == 1 and label.isalpha()  # "A" and "a" are real classes.
+            spellings[label if letter else loosely(label)].setdefault(label, row.number)
     for rows in spellings.values():
         places = " and ".join(f"{label!r} in row {number}" for label, number in rows.items())
         require(

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 
 from ...utils.errors import UserError, require, some_of
 from ..decode import starts_like_image
 from .base import DataOptions, Source
 from .folders import list_images
-from .label_tables import from_id_table, from_label_table
+from .label_tables import from_held_out_table, from_id_table, from_label_table
+from .label_tasks import as_task
 from .left_out import note_unused, photos_only
 from .names import has_image_suffix, natural_key
 from .split_folders import from_folder, from_held_out_folder, from_new_folder
@@ -33,25 +34,34 @@ def find_splits(options: DataOptions) -> dict[str, Source]:
         require(photos.files or not notes, "; ".join(notes))
         splits = from_folder(photos, given, options)
     else:
-        splits = _from_label_table(options.data, options).by_role()
+        splits = from_label_table(_table(options.data), options).by_role()
+    train = splits["train"]
+    train = replace(train, task=options.task or train.task)
     for name, path in given.items():
         if _is_folder(path):
             splits[name] = from_held_out_folder(list_images(path), splits["train"], options)
         else:
-            splits[name] = _from_label_table(path, options, name)
+            splits[name] = from_held_out_table(_table(path), options, name, train)
     if given:
         _check_apart(splits)
     if photos:
         notes += note_unused(photos, splits.values())
         splits["train"] = replace(splits["train"], notes=notes)
-    return {name: splits[name] for name in ("train", "val", "test") if name in splits}
+    return {
+        name: as_task(splits[name], train, f"the {name} split of {given.get(name, options.data)}")
+        for name in ("train", "val", "test")
+        if name in splits
+    }
 
 
 def class_names(splits: dict[str, Source]) -> tuple[str, ...]:
-    """The training labels, in natural order."""
-    classes = sorted(set(splits["train"].labels or ()), key=natural_key)
+    """A name for each output: the titles of the label columns, or the labels in natural order."""
+    train = splits["train"]
+    if train.task == "regression":
+        return train.titles
+    classes = train.titles or sorted(_names(train), key=natural_key)
     require(
-        len(classes) >= 2,
+        len(classes) >= 2 or train.task == "multilabel",
         f"training needs at least 2 classes, but the data has {len(classes)}: {some_of(classes)}",
     )
     require(
@@ -60,7 +70,7 @@ def class_names(splits: dict[str, Source]) -> tuple[str, ...]:
         f"{some_of(classes, 3)} are not the labels, pass --label-column",
     )
     for name, source in splits.items():
-        unknown = sorted(set(source.labels or ()).difference(classes), key=natural_key)
+        unknown = sorted(_names(source).difference(classes), key=natural_key)
         require(
             not unknown,
             f"the {name} split has classes that the training split lacks: {some_of(unknown)}. "
@@ -72,15 +82,22 @@ def class_names(splits: dict[str, Source]) -> tuple[str, ...]:
 def find_images(path: Path, options: DataOptions) -> Source:
     """Images to predict on: a folder, a table or list of ids, or one image. Labels are optional."""
     if _is_folder(path):
-        return from_new_folder(list_images(path), options)
+        source = from_new_folder(list_images(path), options)
+        is_class = options.task in (None, "multiclass")  # Folders score only one class an image.
+        return source if is_class else replace(source, labels=None)
     if _is_image(path):
         return Source([path.name], [path.absolute()])
     return from_id_table(path, options)
 
 
-def _from_label_table(path: Path, options: DataOptions, role: str | None = None) -> Source:
+def _names(source: Source) -> set[str]:
+    labels = source.labels or ()
+    return set(chain.from_iterable(labels) if source.task == "multilabel" else labels)
+
+
+def _table(path: Path) -> Path:
     require(not _is_image(path), f"{path} is one image; pass a folder of classes or a label table")
-    return from_label_table(path, options, role)
+    return path
 
 
 def _is_folder(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""What a table says about the split: each row's role, and its group."""
+"""What a table says about the split: each row's role, group and fold."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ...utils.errors import UserError, require
 from .base import DataOptions
-from .labels import bit
+from .labels import bit, is_flag
+from .names import loosely
 from .tables import LABEL_TITLE, Table, words
 
 _ROLE = re.compile(
@@ -21,6 +22,7 @@ _OTHER_ROLES = {
 }
 _SPLIT_TITLE = re.compile(r"(.* )?(split|subset|partition)s? ?(\d+|name|id|type)?|set|train test")
 _FLAG_TITLE = re.compile(r"(?:is ?|in |for |use for )?(.+?)(?: image| img| split)?")
+_FOLD_TITLE = re.compile(r"(k|cv|val)? ?folds?( (id|no|number|idx|index))?")
 # From the widest group to the narrowest: a patient may have several lesions.
 _GROUP_TITLES = [
     re.compile(rf"(.* )?{name} ?(id|uid|no|nr|num|number|code)")
@@ -50,7 +52,7 @@ def split_columns(table: Table, name: str | None, taken: Collection[int] = ()) -
         return [table.column(name, "--split-column")]
     labelled = table.titled(columns, LABEL_TITLE)
     flags = [at for at in columns if _flag_role(table, at)]
-    classes = [at for at in columns if at not in flags and _is_flag(table, at)]
+    classes = [at for at in columns if at not in flags and is_flag(table, at)]
     if len(classes) > 1 and not (labelled or taken):  # Beside bus and car, train is a class.
         like_a_class = "is train" if table.titled(classes, "is .*") else "train"
         flags = [at for at in flags if words(table.title(at)) != like_a_class]
@@ -116,6 +118,30 @@ def read_groups(table: Table, column: int, named: bool) -> list[str]:
     return table.cells(column)
 
 
+def fold_column(table: Table, name: str | None, taken: Collection[int]) -> int | None:
+    if name:
+        return None if name == "none" else table.column(name, "--fold-column")
+    titled = table.titled([at for at in table.other_columns if at not in taken], _FOLD_TITLE)
+    found = [at for at in titled if len(set(table.cells(at)) - {""}) > 1]
+    require(
+        len(found) < 2,
+        f"{table.path}: columns {table.describe(found)} all hold folds; choose one with "
+        "--fold-column",
+    )
+    return found[0] if found else None
+
+
+def read_folds(table: Table, column: int, roles: list[str] | None) -> list[str]:
+    """Each row's fold. Rows that are held out anyway need none."""
+    for at, row in enumerate(table.rows):
+        require(
+            row.cells[column] or (roles and roles[at] != "train"),
+            f"{table.path} row {row.number} has nothing in column {table.describe([column])}. "
+            "If that holds no folds, pass --fold-column none",
+        )
+    return [loosely(cell) for cell in table.cells(column)]
+
+
 def _are_ids(cells: list[str]) -> bool:
     return len(set(cells)) > 2 and bool(re.search(r"\d", "".join(cells)))
 
@@ -134,10 +160,6 @@ def _names_roles(cells: list[str]) -> bool:
     return 2 * named > len(cells)
 
 
-def _is_flag(table: Table, column: int) -> bool:
-    return 2 * sum(bit(cell) is None for cell in table.cells(column)) < len(table.rows)
-
-
 def _flag_role(table: Table, column: int) -> str | None:
     """The role that a true-or-false column such as is_valid gives to the rows that it marks."""
     title = _FLAG_TITLE.fullmatch(words(table.title(column)))
@@ -145,7 +167,7 @@ def _flag_role(table: Table, column: int) -> str | None:
     if not title or " " in title[1].removesuffix(" set").replace("d out", "") or len(title[1]) < 3:
         return None
     role = role_of(title[1])
-    return role if role and _is_flag(table, column) else None
+    return role if role and is_flag(table, column) else None
 
 
 def _roles_in(table: Table, column: int) -> list[str]:

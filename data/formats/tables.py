@@ -7,7 +7,7 @@ rows begin. That is far surer than the look of the text.
 import csv
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -95,8 +95,12 @@ def read_table(
     encoding: str | None = None,
     id_column: str | None = None,
     no_ids: str = "names no image",
+    has_lists: bool = False,
 ) -> Table:
-    """`is_id` tells whether a cell names a known image; `no_ids` is the complaint if none does."""
+    """`is_id` tells whether a cell names a known image; `no_ids` is the complaint if none does.
+
+    With `has_lists`, a list of labels at the end of a row needs no quotes.
+    """
     is_id = cache(is_id)
 
     def is_image(cell: str) -> bool:  # "a.jpg" is an id even when its file is missing.
@@ -132,6 +136,7 @@ def read_table(
         if counts[at] and (id_column or 2 * counts[at] >= max(counts))
     ]
     table = _choose(readings, id_column, no_ids)
+    table = _with_lists(table) if has_lists else table
     _check_rows(table, is_image)
     return table
 
@@ -269,6 +274,16 @@ def _choose(readings: list[Table], id_column: str | None, no_ids: str) -> Table:
     return best
 
 
+def _with_lists(table: Table) -> Table:
+    """Cells past the header join the last column, if that can only be the labels."""
+    last = len(table.header or ()) - 1
+    if last <= table.id_column or not (last == 1 or table.titled([last], f"tags?|{LABEL_TITLE}")):
+        return table
+    join = table.delimiter.join
+    rows = [Row(n, [*cells[:last], join(filter(None, cells[last:]))]) for n, cells in table.rows]
+    return replace(table, rows=rows)
+
+
 def _check_rows(table: Table, is_image: IsId) -> None:
     for row in table.rows:
         where = f"{table.path} row {row.number}"
@@ -276,7 +291,7 @@ def _check_rows(table: Table, is_image: IsId) -> None:
         require(
             not (table.header and any(row.cells[len(table.header) :])),
             f"{where} has more cells than the header. Put quotes around a cell that holds "
-            f"{table.delimiter!r}",
+            f"{table.delimiter!r}; for several labels an image, pass --task multilabel",
         )
         # A cell may span lines, but not lines that are rows of their own.
         for line in (line for cell in row.cells for line in cell.splitlines()[1:]):

@@ -8,7 +8,8 @@ from PIL import Image
 
 from podium.data.formats.base import DataOptions
 from podium.data.formats.label_tables import from_label_table
-from podium.data.formats.sources import find_splits
+from podium.data.formats.labels import join_tags, split_tags
+from podium.data.formats.sources import class_names, find_images, find_splits
 from podium.utils.errors import UserError
 
 PETS = ["cat", "dog", "cat", "dog"]
@@ -208,3 +209,160 @@ def test_row_numbers_that_name_files_by_chance_are_not_the_ids(cell):
     with pytest.raises(UserError, match="--id-column"):
         read(Path("export.csv"))
     assert read(Path("export.csv"), id_column="id").ids == list("1234")
+
+
+TAGS = [("sea",), ("sky",), ("sea", "sky"), (), ("tree", "sky"), ("tree",), ("sea", "tree")]
+
+
+@pytest.mark.parametrize("separator", [" ", ",", ", ", "|", ";", "python"])
+def test_lists_are_tags_and_are_written_back_alike(separator):
+    cells = [join_tags(tags, separator) for tags in TAGS]
+    source = read(table(things=[f'"{cell}"' for cell in cells]))
+    assert (source.task, source.labels, source.titles) == ("multilabel", TAGS, ())
+    assert source.separator == separator
+    assert "--task multilabel" in source.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("cell", "tags"),
+    [
+        ("""["sea lion", "men's", 'a, b']""", ("sea lion", "men's", "a, b")),
+        ("['sea' 'sky']", ("sea", "sky")),
+        ("[3, 12]", ("3", "12")),
+        ("[]", ()),
+    ],
+)
+def test_python_lists(cell, tags):
+    assert split_tags(cell, "python") == split_tags(join_tags(tags, "python"), "python") == tags
+
+
+def test_a_column_a_tag():
+    columns = {tag: [int(tag in tags) for tags in TAGS] for tag in ("tree", "sky", "sea")}
+    splits = find_splits(DataOptions(table(**columns)))
+    assert splits["train"].task == "multilabel"
+    assert list(map(set, splits["train"].labels)) == list(map(set, TAGS))
+    assert class_names(splits) == ("tree", "sky", "sea")
+    chosen = read(table(**columns), label_column="sea, sky", task="multilabel")
+    assert (chosen.titles, chosen.labels[4]) == (("sea", "sky"), ("sky",))
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("a.jpg 0 3\nb.jpg 1\nc.jpg 0\n", [("0", "3"), ("1",), ("0",)]),
+        ("image,labels\na.jpg,sea,sky\nb.jpg,sky\n", [("sea", "sky"), ("sky",)]),
+        ("image,label,label2\na.jpg,sea,sky\nb.jpg,sky,\n", [("sea", "sky"), ("sky",)]),
+        ("a.jpg,sea lion\nb.jpg,sky\na.jpg,sky\n", [("sea lion", "sky"), ("sky",)]),
+        ("image,label\na.jpg,sea\nb.jpg,\n", [("sea",), ()]),
+        ("image,sea,sky\na.jpg,1,0\nb.jpg,0,0\nc.jpg,0,1\n", [("sea",), (), ("sky",)]),
+        ("a.jpg;1,2\nb.jpg;2\nc.jpg;1\n", [("1", "2"), ("2",), ("1",)]),
+    ],
+)
+def test_what_may_be_tags_needs_the_task(text, labels):
+    with pytest.raises(UserError, match="--task multilabel"):
+        read(write(text))
+    assert read(write(text), task="multilabel").labels == labels
+
+
+@pytest.mark.parametrize(
+    ("title", "names"),
+    [
+        ("labels", "golden retriever/labrador retriever/bull terrier/terrier/poodle"),
+        ("label", "hot dog/not hot dog"),
+        ("label", "ripe apple/ripe pear/rotten apple/rotten pear"),
+        ("label", "tench, Tinca tinca/goldfish, Carassius auratus/hen"),
+        ("label", "class 1/class 2/class 3"),
+        ("grade", "0/1/2/3/4"),
+        ("rating", "1.0/2.0/3.0"),
+        ("target", "/".join(map(str, range(1, 82)))),
+        ("species_id", "/".join(map(str, range(1000, 2000, 37)))),
+    ],
+)
+def test_names_codes_and_few_grades_stay_classes(title, names):
+    source = read(table(**{title: names.split("/") * 3}))
+    assert (source.task, source.labels) == ("multiclass", names.split("/") * 3)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        ("-0.25 1e3 .5", [-0.25, 1000, 0.5]),
+        ("0,25 17,5 30", [0.25, 17.5, 30]),
+        ("$1,200.50 $99 $1,000,000", [1200.5, 99, 1e6]),
+        ("1.200,50€ 99€ 2.000€", [1200.5, 99, 2000]),
+    ],
+)
+def test_continuous_numbers_are_regression(cells, numbers):
+    source = read(table(id="7,8,9", angle=cells.split()), label_column="angle")
+    assert (source.task, source.titles) == ("regression", ("angle",))
+    assert source.labels == [(number,) for number in numbers]
+    assert "--task regression" in source.notes[0]
+
+
+def test_whole_numbers_are_amounts_only_by_their_title():
+    prices = list(range(100, 4000, 130))
+    assert read(table(price=prices)).labels == [(price,) for price in prices]
+    with pytest.raises(UserError, match="--task regression or --task multiclass"):
+        read(table(cuteness=prices))
+    with pytest.raises(UserError, match=r"'colour', 'price'.*--label-column"):
+        read(table(price=prices, colour=["red", "blue"] * 15))
+    both = table(id=range(30), price=prices, colour=["red", "blue"] * 15)
+    assert read(both, task="regression").titles == ("price",)
+
+
+def test_fractional_grades_have_two_readings():
+    grades = ["0.0", "0.3333", "0.6667", "1.0"] * 3
+    path = write("".join(f"p{at}.jpg  {g}   {'ab'[at % 2]}\n" for at, g in enumerate(grades)))
+    with pytest.raises(UserError, match="--task regression or --task multiclass"):
+        read(path, label_column="2")
+    assert read(path, label_column="2", task="multiclass").labels == grades
+    source = read(path, task="regression")
+    assert (source.titles, source.labels) == (("target",), [(float(g),) for g in grades])
+
+
+def test_several_columns_of_numbers_are_named():
+    path = table(x="0.1,0.2,0.3", y="1.5,2.5,3.5")
+    with pytest.raises(UserError, match=r"--label-column.*'x', 'y'"):
+        read(path)
+    source = read(path, label_column="y,x")
+    assert (source.task, source.titles, source.labels[0]) == ("regression", ("y", "x"), (1.5, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ("0.5 1.5 2.5 NaN", "row 5 has 'NaN'"),
+        ("0.5 1.5 2.5 3,5", "row 5 has '3,5'"),
+        ("1.250 12.500 7.000 3.125", r"row 2: 1\.250 .* decimals or thousands"),
+    ],
+)
+def test_a_doubtful_number_is_named(cells, message):
+    with pytest.raises(UserError, match=message):
+        read(table(price=cells.split()), task="regression")
+
+
+def test_other_tables_are_read_with_the_task_and_the_separator_of_training():
+    data = table(tags=["sea lion|sky", "sky", "sea lion"])
+    other = table("more.csv", 3, tags=["sea lion", "sky"])
+    splits = find_splits(DataOptions(data, val_data=other))
+    assert splits["val"].labels == [("sea lion",), ("sky",)]
+    assert class_names(splits) == ("sea lion", "sky")
+    with pytest.raises(UserError, match=r"val split of more\.csv has no image with a tag"):
+        find_splits(DataOptions(data, val_data=table("more.csv", 3, tags=["", ""])))
+    other = table("more.csv", 3, age="1,2")
+    assert find_images(other, DataOptions(task="regression")).labels == [(1,), (2,)]
+
+
+def test_folders_named_by_numbers_can_be_amounts():
+    touch("d/12/a.jpg", "d/30.5/b.jpg")
+    splits = find_splits(DataOptions(Path("d"), task="regression"))
+    assert (splits["train"].labels, class_names(splits)) == ([(12,), (30.5,)], ("target",))
+
+
+def test_a_tables_own_folds():
+    path = table(kind=PETS, kfold="0,1.0,1,", split="train,train,train,test")
+    assert read(path).folds == ["0", "1", "1", ""]
+    assert read(path, fold_column="none").folds is None
+    assert read(table(kind=PETS, part="a,a,b,b"), fold_column="part").folds == list("aabb")
+    with pytest.raises(UserError, match=r"row 3 has nothing.*--fold-column none"):
+        read(table(kind=PETS, fold="0,,1,1"))

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podium.data.formats.labels import read_labels
+from podium.data.formats.base import DataOptions, Source
+from podium.data.formats.label_tasks import with_targets
 from podium.data.formats.names import NameIndex
 from podium.data.formats.tables import read_table
 from podium.utils.errors import UserError
@@ -21,7 +22,8 @@ def read(tmp_path_factory):
     def read(content, label_column=None, **options):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         table = read_table(path, index.find, **options)
-        labels = read_labels(table, label_column)
+        given = DataOptions(label_column=label_column, task="multiclass")
+        labels = with_targets(Source([], []), table, given).labels
         return list(zip(table.cells(table.id_column), labels, strict=True))
 
     return read
@@ -145,7 +147,7 @@ def test_options_settle_two_readings(read):
         ('id,label\na,"cat\nb,dog\nc,cat\n', "row 2 opens a quote"),
         ("id,label\na,cat\nb,Cat\n", "'cat' in row 2 and 'Cat' in row 3"),
         ("id,cat,dog\na,1,0\nb,1,1\nc,0,1\n", "row 3: exactly one"),
-        ("id,cat,dog\na,1,0\nb,?,0\nc,0,1\n", "row 3: exactly one"),
+        ("id,cat,dog\na,1,0\nb,?,0\nc,0,1\n", "row 3 has .* should be 0 or 1"),
         ("id\na\nb\n", "no column of labels"),
     ],
 )
