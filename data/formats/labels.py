@@ -12,7 +12,8 @@ from .names import composed, loosely
 from .tables import LABEL_TITLE, Table, words
 
 _NEVER_LABELS = re.compile(
-    r"index|unnamed \d+|row|split|set|subset|usage|k?fold|is valid|width|height|notes?|comments?"
+    r"index|unnamed \d+|row|split|set|subset|usage|k?fold|is valid|width|height"
+    r"|notes?|comments?|remarks?"
 )
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
 _BRACKETS = re.compile(r"\[.*\]|\(.*\)|\{.*\}|set\(\)", re.DOTALL)

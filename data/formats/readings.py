@@ -17,7 +17,11 @@ LIST_TITLE = r"(.* )?(tags|labels|classes|categories|genres|attributes|findings|
 def possible_tasks(table: Table, column: int) -> list[TaskName]:
     """The tasks that one column could be for."""
     cells = [cell for cell in table.cells(column) if cell]
-    as_lists = _list_readings(table, column, set(cells))
+    separator = find_separator(cells)
+    as_lists = _list_readings(table, column, set(cells), separator)
+    if separator != " " and as_lists == ["multiclass"]:  # A stray sign may hide lists with spaces.
+        spaced = _list_readings(table, column, set(cells), " ")
+        as_lists = as_lists if spaced == as_lists else ["multilabel", "multiclass"]
     if not holds_numbers(cells) or (as_lists != ["multiclass"] and not all(map(is_number, cells))):
         return as_lists
     # 2,5 is a number, or two tags. Tags come on either side, and never as 3,3 or 3,05.
@@ -49,9 +53,8 @@ def _number_readings(table: Table, column: int, cells: list[str]) -> list[TaskNa
     return ["regression", "multiclass"]
 
 
-def _list_readings(table: Table, column: int, cells: set[str]) -> list[TaskName]:
+def _list_readings(table: Table, column: int, cells: set[str], separator: str) -> list[TaskName]:
     """Tags recombine and stand alone. The words of "golden retriever" do neither."""
-    separator = find_separator(list(cells))
     if separator == "python":
         return ["multilabel"]
     lists = {frozenset(split_tags(cell, separator)) for cell in cells}

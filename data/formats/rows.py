@@ -1,10 +1,11 @@
-"""A table's text as rows of cells: delimited, or a JSON object a line."""
+"""A table's text as rows of cells: delimited, or a JSON object a row."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -48,19 +49,24 @@ def find_delimiter(text: str, is_id: IsId) -> str:
 
 
 def json_rows(path: Path, text: str) -> tuple[list[str], list[Row]]:
-    """The keys, and a row for each line. A list or an object stays JSON in its cell."""
-    records = {}
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line := line.strip().lstrip("\ufeff"):
-            try:
-                records[number] = json.loads(line)
-            except (ValueError, RecursionError):
-                records[number] = None
-            require(
-                isinstance(records[number], dict),
-                f"{path} row {number} is not one whole JSON object. A table is CSV or JSON "
-                "Lines; annotations of boxes are for train-detector",
-            )
+    """The keys, and a row for each line or each item of one list. Nested values stay JSON."""
+
+    def parse(part: str) -> object:
+        with suppress(ValueError, RecursionError):
+            return json.loads(part.lstrip("\ufeff"))
+        return None
+
+    if isinstance(whole := parse(text), list):
+        records = dict(enumerate(whole, 1))
+    else:
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        records = {number: parse(line) for number, line in lines if line.strip()}
+    for number, record in records.items():
+        require(
+            isinstance(record, dict),
+            f"{path} row {number} is not one whole JSON object. A table in JSON has an object "
+            "for each image; annotations of boxes are for train-detector",
+        )
 
     def cell(value: object) -> str:
         if isinstance(value, str | None):

@@ -6,9 +6,9 @@ from itertools import takewhile
 from pathlib import Path
 
 from ...utils.errors import UserError, require
+from .amounts import holds_numbers, parse_number
 from .base import DataOptions
 from .labels import bit, is_flag
-from .names import loosely
 from .tables import LABEL_TITLE, Table, words
 
 _ROLE = re.compile(
@@ -98,8 +98,10 @@ def group_column(table: Table, options: DataOptions, taken: Collection[int]) -> 
     if options.group_column:
         return table.column(options.group_column, "--group-column")
     columns = [at for at in table.other_columns if at not in taken]
-    if not options.group_patients or (len(columns) < 2 and not options.label_column):
-        return None  # Alone, a subject's id is the label.
+    # Alone, a subject's id is the label, as in a set of faces.
+    is_label = len(columns) == 1 and not options.label_column and table.titled(columns, "subject.*")
+    if is_label or not options.group_patients:
+        return None
     # "subject" may also be what the photo shows, and "patient" a yes or no.
     numbered = [at for at in table.titled(columns, "patient|subject") if _are_ids(table.cells(at))]
     found = [at for title in _GROUP_TITLES for at in table.titled(columns, title)]
@@ -132,14 +134,18 @@ def fold_column(table: Table, name: str | None, taken: Collection[int]) -> int |
 
 
 def read_folds(table: Table, column: int, roles: list[str] | None) -> list[str]:
-    """Each row's fold. Rows that are held out anyway need none."""
+    """Each row's fold, as a name or a plain number. Rows that are held out anyway need none."""
+    folds = cells = table.cells(column)
+    if holds_numbers(cells):
+        numbers = {cell: parse_number(cell.replace(",", ".")) for cell in set(cells)}
+        folds = ["" if numbers[cell] is None else f"{numbers[cell]:.15g}" for cell in cells]
     for at, row in enumerate(table.rows):
-        require(
-            row.cells[column] or (roles and roles[at] != "train"),
-            f"{table.path} row {row.number} has nothing in column {table.describe([column])}. "
-            "If that holds no folds, pass --fold-column none",
-        )
-    return [loosely(cell) for cell in table.cells(column)]
+        if not folds[at] and (not roles or roles[at] == "train"):
+            raise UserError(
+                f"{table.path} row {row.number} has no fold in column {table.describe([column])}. "
+                "If that holds no folds, pass --fold-column none"
+            )
+    return folds
 
 
 def _are_ids(cells: list[str]) -> bool:

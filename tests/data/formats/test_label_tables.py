@@ -149,6 +149,8 @@ def test_a_patients_id_groups_the_split(columns, groups):
 
 def test_a_subjects_id_is_the_label_only_when_alone_or_named():
     assert read(table(subject_id="1,1,2,2", dx=PETS)).labels == PETS
+    with pytest.raises(UserError, match="no column of labels"):
+        read(table(patient_id="1,1,2,2"))
     for source in (
         read(table(subject_id="1,1,2,2")),
         read(table(subject_id="1,1,2,2", dx=PETS), label_column="subject_id"),
@@ -183,6 +185,7 @@ def test_json_lines():
     text = "\r\n".join(map(json.dumps, records))
     source = read(write(text + "\r\n\r\n", "metadata.jsonl", "utf-8-sig"))
     assert (source.ids, source.labels) == (["p0.jpg", "p1.jpg", "p2.jpg"], list("010"))
+    assert read(write(json.dumps(records, indent=1), "export.json")) == source
     with pytest.raises(UserError, match="row 3 is not one whole JSON object"):
         read(write(text[:-3], "metadata.jsonl"))
 
@@ -234,6 +237,11 @@ def test_lists_are_tags_and_are_written_back_alike(separator):
 )
 def test_python_lists(cell, tags):
     assert split_tags(cell, "python") == split_tags(join_tags(tags, "python"), "python") == tags
+
+
+def test_a_stray_sign_does_not_turn_lists_into_classes():
+    with pytest.raises(UserError, match="--task multilabel"):
+        read(table(things=["sea", "sky", "sea sky", "sky tree", "tree", "sea tree", "R&D|"]))
 
 
 def test_a_column_a_tag():
@@ -360,9 +368,9 @@ def test_folders_named_by_numbers_can_be_amounts():
 
 
 def test_a_tables_own_folds():
-    path = table(kind=PETS, kfold="0,1.0,1,", split="train,train,train,test")
+    path = table(kind=PETS, kfold="0e0,1.0,1,", split="train,train,train,test")
     assert read(path).folds == ["0", "1", "1", ""]
     assert read(path, fold_column="none").folds is None
     assert read(table(kind=PETS, part="a,a,b,b"), fold_column="part").folds == list("aabb")
-    with pytest.raises(UserError, match=r"row 3 has nothing.*--fold-column none"):
-        read(table(kind=PETS, fold="0,,1,1"))
+    with pytest.raises(UserError, match=r"row 3 has no fold.*--fold-column none"):
+        read(table(kind=PETS, fold="0,NaN,1,1"))
