@@ -68,7 +68,7 @@ class Source:
     notes: list[str] = field(default_factory=list)  # what the reader chose, to tell the user
     task: TaskName = "multiclass"
     titles: tuple[str, ...] = ()  # of the columns of numbers, or of the 0-or-1 columns of tags
-    separator: str = " "  # how the user writes a list of tags; see `labels.split_tags`
+    separator: str = " "  # how the user writes a list of tags; see `utils.tags`
     folds: list[str] | None = None  # from a table's column of folds
 
     def select(self, kept: list[bool]) -> "Source":

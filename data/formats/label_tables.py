@@ -38,7 +38,7 @@ def from_label_table(path: Path, options: DataOptions) -> Source:
     table, source, origin = _read(path, options)
     if not (source.roles or options.split_column):
         source, origin = replace(source, roles=folder_roles(source.paths)), "its images' folders"
-    return _own_split(path, _without_repeats(table, source), origin, options)
+    return _own_split(path, without_repeats(table, source), origin, options)
 
 
 def from_held_out_table(path: Path, options: DataOptions, role: str, train: Source) -> Source:
@@ -46,14 +46,14 @@ def from_held_out_table(path: Path, options: DataOptions, role: str, train: Sour
     options = replace(options, task=train.task, fold_column="none")
     has_lists = train.task == "multilabel" and not train.titles
     table, source, origin = _read(path, options, train.separator if has_lists else None)
-    return _own_split(path, _without_repeats(table, source), origin, options, role)
+    return _own_split(path, without_repeats(table, source), origin, options, role)
 
 
 def _read(
     path: Path, options: DataOptions, separator: str | None = None
 ) -> tuple[Table, Source, str]:
     """The table, all its rows, and the columns that hold its split, in words."""
-    table, paths, folder = _read_ids(path, options)
+    table, paths, folder = read_ids(path, options)
     if options.class_level != 0:  # 0 keeps every file, as in a folder.
         _refuse_masks(table, paths, folder, look_above=not options.image_dir)
     if not options.task:
@@ -80,7 +80,7 @@ def _read(
     return table, source, f"column {table.describe(splits)}"
 
 
-def _without_repeats(table: Table, source: Source) -> Source:
+def without_repeats(table: Table, source: Source) -> Source:
     """The first row of each file. Its other rows must agree with it, but lists of tags add up."""
     first_row: dict[Path, int] = {}
     firsts = [first_row.setdefault(path, at) for at, path in enumerate(source.paths)]
@@ -173,7 +173,7 @@ def _refuse_masks(table: Table, paths: Sequence[Path], folder: Folder, look_abov
             )
 
 
-def _read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path], Folder]:
+def read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path], Folder]:
     """A table, the file of each of its rows, and the folder that was searched."""
     folder = list_images(options.image_dir or path.parent, skip_locked=True)
     index, root = NameIndex(folder.files), folder.root
@@ -216,7 +216,7 @@ def _read_ids(path: Path, options: DataOptions) -> tuple[Table, list[Path], Fold
 
 def from_id_table(path: Path, options: DataOptions) -> Source:
     """Images to predict on, with their labels if the table plainly has them."""
-    table, paths, _ = _read_ids(path, options)
+    table, paths, _ = read_ids(path, options)
     source = Source(table.cells(table.id_column), paths)
     with nullcontext() if options.label_column else suppress(UserError):
         labelled = with_targets(source, table, options, split_columns(table, None), guess=False)

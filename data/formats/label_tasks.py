@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ...utils.errors import UserError, require, some_of
+from ...utils.tags import find_separator
 from .amounts import decimal_mark, holds_numbers, parse_number, read_numbers
 from .base import DataOptions, Source, TaskName
 from .labels import (
     class_columns,
     find_label_column,
-    find_separator,
     is_bookkeeping,
     is_flag,
     named_columns,
@@ -86,12 +86,13 @@ def as_task(source: Source, train: Source, where: str) -> Source:
 
 
 def _label_columns(table: Table, free: list[int], task: TaskName | None, guess: bool) -> list[int]:
-    if task == "multilabel" and (lists := table.titled(free, "tags")):
-        return lists
-    if not table.titled(free, LABEL_TITLE) and (
-        flags := class_columns(table, free, several=task == "multilabel")
-    ):
-        return flags
+    if not table.titled(free, LABEL_TITLE):
+        found = class_columns(table, free, several=False)
+        if task == "multilabel":
+            lists = table.titled(free, "tags|genres|attributes|findings")
+            found = found or lists or class_columns(table, free, several=True)
+        if found:
+            return [at for at in found if any(table.cells(at))] or found
     if task != "multiclass" and (spread := _spread_columns(table, free)):
         return spread
     column = find_label_column(table, free, guess)

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from ...utils.errors import UserError, require, some_of
 from ...utils.spreadsheet import unescape
+from ...utils.tags import split_tags
 from .names import composed, loosely
 from .tables import LABEL_TITLE, Table, words
 
@@ -16,8 +17,6 @@ _NEVER_LABELS = re.compile(
     r"|notes?|comments?|remarks?"
 )
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
-_BRACKETS = re.compile(r"\[.*\]|\(.*\)|\{.*\}|set\(\)", re.DOTALL)
-_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
 
 Tags = tuple[str, ...]
 
@@ -103,7 +102,7 @@ def class_columns(table: Table, columns: list[int], several: bool) -> list[int]:
     flags = [at for at in columns if is_flag(table, at)]
     used = [at for at in flags if any(bit(cell) != 0 for cell in table.cells(at))]
     if several:
-        return [at for at in flags if any(table.cells(at))] if used else []
+        return flags if len(used) > 1 or (used and flags == columns) else []
     has_rivals = any(_repeats(table.cells(at)) for at in columns if at not in flags)
     one_hot = all([b for at in flags if (b := bit(r.cells[at])) != 0] == [1] for r in table.rows)
     return flags if len(used) > 1 and (one_hot or not has_rivals) else []
@@ -133,41 +132,10 @@ def read_flags(table: Table, columns: list[int]) -> tuple[Tags, list[Tags]]:
     return tuple(titles), marked
 
 
-def find_separator(cells: Sequence[str]) -> str:
-    """How the cells are written, if they are lists."""
-    filled = [cell for cell in cells if cell]
-    if filled and all(map(_BRACKETS.fullmatch, filled)):
-        return "python"
-    counts = {mark: sum(mark in cell for cell in filled) for mark in ("|", ";", ",", ", ")}
-    mark = max("|;,", key=counts.__getitem__)
-    if mark == "," and 2 * counts[", "] > counts[","]:
-        return ", "
-    return mark if counts[mark] else " "
-
-
-def split_tags(cell: str, separator: str) -> Tags:
-    """The tags in a list. `separator` is the text between them, or "python" for ['a', 'b']."""
-    if separator != "python":
-        parts = cell.split(separator.strip() or None)
-    elif not _BRACKETS.fullmatch(cell):
-        parts = [cell]
-    elif (inside := cell.removeprefix("set")[1:-1].strip()).startswith(("'", '"')):
-        parts = [re.sub(r"\\(['\"\\])", r"\1", match[2]) for match in _QUOTED.finditer(inside)]
-    else:
-        parts = inside.split("," if "," in inside else None)
-    return tuple(filter(None, (composed(part.strip()) for part in parts)))
-
-
-def join_tags(tags: Sequence[str], separator: str) -> str:
-    if separator != "python":
-        return separator.join(tags)
-    return str([int(tag) if re.fullmatch(r"0|[1-9][0-9]*", tag) else tag for tag in tags])
-
-
 def read_tags(table: Table, columns: list[int], separator: str) -> list[Tags]:
     """Each row's tags, from lists in one column or in several."""
     lists = [
-        [tag for at in columns for tag in split_tags(unescape(row.cells[at]), separator)]
+        [composed(tag) for at in columns for tag in split_tags(unescape(row.cells[at]), separator)]
         for row in table.rows
     ]
     require(

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
+from ...utils.tags import find_separator, split_tags
 from .amounts import decimal_mark, holds_numbers, is_number, parse_number
 from .base import TaskName
-from .labels import find_separator, split_tags
 from .tables import LABEL_TITLE, Table
 
 FEW_GRADES = 10

@@ -8,9 +8,9 @@ from PIL import Image
 
 from podium.data.formats.base import DataOptions
 from podium.data.formats.label_tables import from_label_table
-from podium.data.formats.labels import join_tags, split_tags
 from podium.data.formats.sources import class_names, find_images, find_splits
 from podium.utils.errors import UserError
+from podium.utils.tags import join_tags, split_tags
 
 PETS = ["cat", "dog", "cat", "dog"]
 ROLES = ["train", "train", "val", "test"]
@@ -224,6 +224,9 @@ def test_lists_are_tags_and_are_written_back_alike(separator):
     assert (source.task, source.labels, source.titles) == ("multilabel", TAGS, ())
     assert source.separator == separator
     assert "--task multilabel" in source.notes[0]
+    # --resume names the task that was found, and must get the same labels.
+    path = table(things=[f'"{cell}"' for cell in cells * 2], checked=[1] * 2 * len(cells))
+    assert read(path, task="multilabel").labels == read(path).labels == TAGS * 2
 
 
 @pytest.mark.parametrize(
