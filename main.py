@@ -34,6 +34,7 @@ from .data.duplicates import find_duplicates
 from .data.formats.annotations import BoxOptions, read_annotations
 from .data.formats.base import DataOptions
 from .data.formats.submission import read_sample, write_predictions
+from .data.formats.targets import given_targets
 from .data.pixels import Problems
 from .data.splits import Split, SplitOptions, link_families, make_splits
 from .data.transforms.presets import Augmentation
@@ -115,34 +116,28 @@ def predict(
 ) -> Predictions:
     """Label images with one run, or with the mean logits of several."""
     runs = [Run.open(folder, runtime, "classification") for folder in folders]
-    task, source = common_task(runs), find_inputs(data, runtime)
+    task = common_task(runs)
+    source = find_inputs(DataOptions.of(vars(data) | {"task": task.name}), runtime)
     check_output(options.output, runs, [data.data, options.like, options.blend, *source.paths])
-    sample = options.like and read_sample(options.like, source.ids, task.classes, data.encoding)
     runs, fitted = Blend.read(options.blend, runs) if options.blend else (runs, None)
+    sample = options.like and read_sample(options.like, source.ids, runs[0].task, data.encoding)
     views, problems = options.tta or (fitted.views if fitted else 1), Problems()
     parts = [
         Classifier(r).predict_source(source, problems, views, options.batch_size) for r in runs
     ]
     predictions = fitted.of(parts) if fitted else blend(parts)
     if runtime.is_main and sample:
-        sample.write(options.output, predictions.probabilities)
+        sample.write(options.output, predictions)
         runtime.log(f"as in {options.like}: {sample.meaning}")
     elif runtime.is_main:
-        write_predictions(
-            options.output,
-            source.ids,
-            task.classes,
-            predictions.probabilities,
-            options.probabilities,
-        )
+        write_predictions(options.output, predictions, options.probabilities)
     runtime.log(f"wrote {len(source.ids)} row(s) to {options.output}")
     require_readable(problems, "and their rows have no label")
     if len(source.ids) == 1:
         runtime.log(predictions.describe(0))
-    with suppress(KeyError):  # Labels that the run does not know cannot be scored.
-        if source.labels:
-            scores = replace(predictions, targets=task.encode(source.labels)).scores()
-            runtime.log(f"against the labels given: {describe_scores(scores)}")
+    if (targets := given_targets(source, task)) is not None:
+        scores = replace(predictions, targets=targets).scores()
+        runtime.log(f"against the labels given: {describe_scores(scores)}")
     return predictions
 
 
@@ -280,6 +275,8 @@ NOT_FOR_NEW_FILES = {
     "group_column",
     "group_patients",
     "split_column",
+    "fold_column",
+    "task",
     "bands",
     "skip_bad",
 }

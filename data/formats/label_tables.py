@@ -141,8 +141,8 @@ def _refuse_boxes(table: Table) -> None:
     has_corners = len(corners) > 3 or (len(corners) > 1 and sized and not plain)
     require(
         not (has_corners or nested or table.titled(columns, _BOXES) or _has_bare_corners(table)),
-        f"{table.path} holds boxes. To find objects, use train-detector, with the boxes in a "
-        "format that it reads; to learn from whole images, pass --task",
+        f"{table.path} holds boxes. To find objects, use train-detector, with the boxes in "
+        "VOC, YOLO or COCO form; to learn from whole images, pass --task",
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...utils.errors import UserError, require, some_of
 from ...utils.tags import find_separator
-from .amounts import decimal_mark, holds_numbers, parse_number, read_numbers
+from .amounts import decimal_mark, holds_numbers, is_number, parse_number, read_numbers
 from .base import DataOptions, Source, TaskName
 from .labels import (
     class_columns,
@@ -31,14 +31,19 @@ def with_targets(
     separator: str | None = None,
     guess: bool = True,
 ) -> Source:
-    """`source` with each row's label. Without `guess`, a column is not taken for being alone."""
+    """`source` with each row's label.
+
+    Without `guess`, no column is taken just for being alone, and regression takes all numbers.
+    """
     task, columns = options.task, named_columns(table, options.label_column)
     free = [at for at in table.other_columns if at not in taken]
     if task != "regression":
         columns = columns or _label_columns(table, free, task, guess)
     task = task or _task_of(table, columns)
     if task == "regression":
-        columns = columns if options.label_column else [_amount_column(table, free)]
+        if not options.label_column:
+            numeric = [at for at in free if all(map(is_number, table.cells(at)))]
+            columns = [_amount_column(table, free)] if guess else numeric
         numbers = zip(*(read_numbers(table, at) for at in columns), strict=True)
         untitled = "column {}" if len(columns) > 1 else "target"
         titles = tuple(table.title(at) or untitled.format(at + 1) for at in columns)

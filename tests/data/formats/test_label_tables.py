@@ -9,8 +9,10 @@ from PIL import Image
 from podium.data.formats.base import DataOptions
 from podium.data.formats.label_tables import from_label_table
 from podium.data.formats.sources import class_names, find_images, find_splits
+from podium.data.formats.targets import given_targets
 from podium.utils.errors import UserError
 from podium.utils.tags import join_tags, split_tags
+from podium.utils.tasks import Regression
 
 PETS = ["cat", "dog", "cat", "dog"]
 ROLES = ["train", "train", "val", "test"]
@@ -360,8 +362,12 @@ def test_other_tables_are_read_with_the_task_and_the_separator_of_training():
     assert class_names(splits) == ("sea lion", "sky")
     with pytest.raises(UserError, match=r"val split of more\.csv has no image with a tag"):
         find_splits(DataOptions(data, val_data=table("more.csv", 3, tags=["", ""])))
-    other = table("more.csv", 3, age="1,2")
-    assert find_images(other, DataOptions(task="regression")).labels == [(1,), (2,)]
+
+
+def test_only_the_runs_own_columns_are_scored_as_labels():
+    source = find_images(table(y="1,2", weight="7,8", x="3,4"), DataOptions(task="regression"))
+    assert given_targets(source, Regression(("x", "y"))).tolist() == [[3, 1], [4, 2]]
+    assert given_targets(source, Regression(("price",))) is None
 
 
 def test_folders_named_by_numbers_can_be_amounts():
