@@ -1,4 +1,4 @@
-"""Where a classifier looked: Grad-CAM (Selvaraju et al. 2016), and its like for transformers."""
+"""Where a network looked: Grad-CAM (Selvaraju et al. 2016), or gradient size in transformers."""
 
 import torch
 import torch.nn.functional as F
@@ -7,22 +7,23 @@ from torch import Tensor, nn
 from .network import Network
 
 
-def gradcam(model: Network, images: Tensor, classes: Tensor) -> Tensor:
+def gradcam(model: Network, images: Tensor, classes: Tensor, exclusive: bool = True) -> Tensor:
     """Images [B, C, H, W] in 0-1 and a class for each -> maps [B, H, W] in 0-1.
 
-    With a single logit, the classes are 0 and 1. No parameter gets a gradient.
+    `exclusive` classes compete, so a logit counts against the mean of all; with a single logit,
+    they are 0 and 1. Tags do not compete. No parameter gets a gradient.
     """
     training = model.training
     try:
         with torch.inference_mode(False):
-            heat = coarse_heat(model.eval(), images.to(model.mean.device), classes)
+            heat = coarse_heat(model.eval(), images.to(model.mean.device), classes, exclusive)
     finally:
         model.train(training)
     heat = F.interpolate(heat[:, None].float(), images.shape[2:], mode="bilinear")[:, 0]
     return (heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-30)).to(images.device)
 
 
-def coarse_heat(model: Network, images: Tensor, classes: Tensor) -> Tensor:
+def coarse_heat(model: Network, images: Tensor, classes: Tensor, exclusive: bool) -> Tensor:
     *_, last, head = model.groups.values()
     *layers, pool = last.children()
     with torch.no_grad():
@@ -33,10 +34,11 @@ def coarse_heat(model: Network, images: Tensor, classes: Tensor) -> Tensor:
     # the patches no longer affect the class token.
     with torch.enable_grad():
         logits = head(pool(nn.Sequential(*layers)(x.requires_grad_())))
-        if logits.shape[1] == 1:
-            logits = torch.cat([-logits, logits], dim=1)
+        if exclusive:
+            logits = torch.cat([-logits, logits], dim=1) if logits.shape[1] == 1 else logits
+            logits = logits - logits.mean(1, keepdim=True)
         chosen = logits.gather(1, classes.to(x.device, torch.int64, copy=True)[:, None])
-        (gradient,) = torch.autograd.grad((chosen[:, 0] - logits.mean(1)).sum(), x)
+        (gradient,) = torch.autograd.grad(chosen.sum(), x)
     if x.ndim == 4:
         return (x.detach() * gradient.mean((2, 3), keepdim=True)).sum(1).relu()
     # On tokens, Grad-CAM often lights up the background; the size of the gradient does not.

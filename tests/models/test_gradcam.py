@@ -43,3 +43,13 @@ def test_frozen_or_not_the_model_is_left_as_it_was(arch):
     model.freeze([0] * len(model.groups))
     with torch.inference_mode():
         torch.testing.assert_close(gradcam(model, images.clone(), classes.clone()), heat)
+
+
+def test_a_tags_heat_does_not_depend_on_the_other_tags():
+    model, images = build_model(ModelOptions("tiny_cnn"), 3), torch.rand(2, 3, 32, 32)
+    weight, first = model.get_parameter("groups.head.out.weight").data, torch.tensor([0, 0])
+    weight.abs_()
+    before = gradcam(model, images, first, exclusive=False)
+    weight[1:] *= 50
+    torch.testing.assert_close(gradcam(model, images, first, exclusive=False), before)
+    assert before.max() == 1 and not torch.allclose(gradcam(model, images, first), before)

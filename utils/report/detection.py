@@ -11,7 +11,7 @@ from ..run import REPORT, SUMMARY, Run
 from ..training.state import TrainState
 from ..training.tensorboard import TensorBoardLogger
 from . import html
-from .classification import training_section
+from .curves import training_section
 from .figures import figure_png, precision_recall_figure
 
 RED, PICTURE_SIDE = "#dc2626", 400

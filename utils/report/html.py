@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 
@@ -42,6 +43,7 @@ figcaption { margin-top: 4px; font-size: 13.5px; line-height: 1.4; overflow-wrap
 .tiny { image-rendering: pixelated }
 .flags { position: absolute; top: 5px; left: 5px; display: flex; gap: 4px }
 .flags b { padding: 0 7px; border-radius: 9px; background: #c2410c; color: #fff; font-size: 11.5px }
+.warning { padding: 10px 20px; margin: 16px 0 0; border-radius: 10px; background: #ffedd5 }
 summary { margin: 4px 0; color: #2563eb; cursor: pointer }
 """
 
@@ -84,7 +86,7 @@ def tiles(items: Iterable[tuple[str, str, str]]) -> Html:
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], most: int = 25, digits: str = ".4f"
+    header: Sequence[str], rows: Iterable[Sequence[object]], most: int = 25, digits: str = ""
 ) -> Html:
     """Numbers are formatted and set to the right. Rows after the first `most` are folded away."""
     rows = list(rows)
@@ -103,16 +105,25 @@ def table(
     return join(part(rows[:most]), folded(f"{len(rest):,} more", part(rest)) if rest else "")
 
 
+def number(value: float) -> str:
+    """Four decimals suit a score. Errors in the user's units may be of any size."""
+    if math.isnan(value):
+        return "undefined"
+    if abs(value) >= 100:
+        return f"{value:,.2f}"
+    return f"{value:.3g}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
+
+
 def _cell(value: object, digits: str) -> object:
     if isinstance(value, float | np.floating):
-        return format(value, digits)
+        return format(value, digits) if digits else number(float(value))
     return f"{value:,}" if isinstance(value, int | np.integer) else value
 
 
 def to_rgb(images: np.ndarray) -> np.ndarray:
     """[..., C] of any type and range to bytes [..., 3], from the first three bands.
 
-    Values that fill little of their type's range, or leave it, are stretched all together.
+    Values that use little of their type's range, or exceed it, are stretched on one scale.
     """
     images = images[..., np.arange(3).clip(max=images.shape[-1] - 1)]
     if images.dtype == np.uint8:
@@ -135,17 +146,21 @@ def picture(rgb: np.ndarray, title: str, longest: int = 256) -> Html:
     kind = "png" if tiny else "jpeg"
     image.save(file, kind, quality=85)
     return tag(
-        "img", css="tiny" * tiny, src=_address(file.getvalue(), kind), alt=title, title=title
+        "img", css="tiny" * tiny, src=_data_url(file.getvalue(), kind), alt=title, title=title
     )
 
 
 def chart(png: bytes, description: str) -> Html:
     """Shown at two thirds of its pixels, so that it is sharp on dense screens."""
     width = Image.open(io.BytesIO(png)).width * 2 // 3
-    return tag("img", css="chart", src=_address(png, "png"), alt=description, width=width)
+    return tag("img", css="chart", src=_data_url(png, "png"), alt=description, width=width)
 
 
-def _address(content: bytes, kind: str) -> str:
+def charts(items: Iterable[Html]) -> Html:
+    return tag("div", *items, css="charts")
+
+
+def _data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 

@@ -1,4 +1,4 @@
-"""What a finished classifier leaves: predictions, summary.json, report.html and final scores."""
+"""What a finished classifier leaves: predictions, scores, label issues and its report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,16 @@ import numpy as np
 
 from ..evaluation.metrics import describe_scores
 from ..evaluation.predictions import Predictions, blend, concatenate
-from ..run import REPORT, SUMMARY, Run
+from ..run import LABEL_ISSUES, REPORT, SUMMARY, Run
+from ..spreadsheet import write_csv
 from ..tasks import Task
 from ..training.state import Record, TrainState
 from ..training.tensorboard import TensorBoardLogger
-from .classification import Mistake, classification_report
-from .figures import confusion_figure, figure_png
+from .classification import classification_report
+from .label_issues import label_issues
+from .mistakes import Mistake
+from .score_figures import score_charts
+from .scores import describe_missed
 
 VALIDATION = ("val", "val_before_refit")
 
@@ -22,7 +26,7 @@ VALIDATION = ("val", "val_before_refit")
 @dataclass
 class Results:
     histories: list[list[Record]]  # one for each fold
-    counts: dict[str, np.ndarray]  # of each class, by split
+    targets: dict[str, np.ndarray]  # by split; with folds, those of the first
     metadata: dict[str, Any]
     predictions: dict[str, Predictions]  # by split
     mistakes: list[Mistake] = field(default_factory=list)
@@ -44,14 +48,19 @@ class Results:
         targets: dict[str, np.ndarray],
         predictions: dict[str, Predictions],
     ) -> Self:
-        counts = {name: task.counts(part) for name, part in targets.items()}
         metadata = {"best_epoch": state.best_epoch, "steps": state.total_steps}
-        return cls([state.history], counts, metadata, predictions)
+        return cls([state.history], targets, metadata, predictions)
 
     @property
     def shown(self) -> str:
-        """The split that the report looks into, if any is held out."""
+        """The split that the report details, or "" if none is held out."""
         return next((s for s in (*VALIDATION, "test") if s in self.predictions), "")
+
+    @property
+    def held_out(self) -> dict[str, Predictions]:
+        """The splits that were predicted by weights which had not trained on them."""
+        parts = self.predictions.items()
+        return {"val" if s in VALIDATION else s: part for s, part in parts if s != "train"}
 
     @cached_property
     def scores(self) -> dict[str, dict[str, float]]:
@@ -70,7 +79,7 @@ def merge_folds(folds: Sequence[Results]) -> Results:
         predictions["test"] = blend([fold.predictions["test"] for fold in folds])
     return Results(
         [fold.histories[0] for fold in folds],
-        folds[0].counts,
+        folds[0].targets,
         {"folds": [fold.scores | fold.metadata for fold in folds]},
         predictions,
         [mistake for fold in folds for mistake in fold.mistakes],
@@ -86,18 +95,27 @@ def write_results(results: Results, run: Run) -> None:
     logger = TensorBoardLogger(run, results.metadata.get("steps", 0))
     logger.hyperparameters(config["options"], scores)
     for split, predictions in results.predictions.items():
-        logger.png(f"confusion/{split}", figure_png(confusion_figure(predictions)))
+        for name, png in score_charts(predictions).items():
+            logger.png(f"{name}/{split}", png)
+    shown = results.predictions.get(results.shown)
+    if shown:
+        write_csv(run.folder / LABEL_ISSUES, label_issues(results.held_out))
     page = classification_report(
         run.folder.resolve().name,
         config,
+        run.task,
         scores | results.metadata,
         results.histories,
-        results.counts,
+        results.targets,
         results.shown,
-        results.predictions.get(results.shown),
+        shown,
         results.mistakes,
     )
     run.write(REPORT, page)
     for split, values in scores.items():
         run.runtime.log(f"{split}: {describe_scores(values)}")
+    if shown and (missed := describe_missed(shown, results.shown)):
+        run.runtime.log(f"note: {missed}")
+    if shown:
+        run.runtime.log(f"labels to check first: {run.folder / LABEL_ISSUES}")
     run.runtime.log(f"report: {run.folder / REPORT}")

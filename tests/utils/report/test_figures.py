@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from podium.utils.evaluation.predictions import Predictions
-from podium.utils.report import figures
-from podium.utils.tasks import Multiclass
+from podium.utils.report import curves, figures, score_figures
+from podium.utils.tasks import Multiclass, Regression
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -24,7 +24,7 @@ def labels_of(axes):
 
 def test_confusion_has_true_classes_in_rows_and_keeps_names_as_text():
     classes = ["$\\bad{$", "_a", "猫", "the start of a very long name"]
-    figure = figures.confusion_figure(predictions_of(classes, [0, 0, 0, 2], [0, 1, 1, 2]))
+    figure = score_figures.confusion_figure(predictions_of(classes, [0, 0, 0, 2], [0, 1, 1, 2]))
     axes = figure.axes[0]
     cells = {(int(t.get_position()[1]), int(t.get_position()[0])): t.get_text() for t in axes.texts}
     assert cells == {(0, 0): "1", (0, 1): "2", (2, 2): "1"}
@@ -35,7 +35,9 @@ def test_confusion_has_true_classes_in_rows_and_keeps_names_as_text():
 
 def test_confusion_of_many_classes_shows_the_most_confused():
     targets, predicted = [700] * 3 + list(range(50)), [900] * 3 + list(range(1, 51))
-    figure = figures.confusion_figure(predictions_of([*map(str, range(1000))], targets, predicted))
+    figure = score_figures.confusion_figure(
+        predictions_of([*map(str, range(1000))], targets, predicted)
+    )
     labels = labels_of(figure.axes[0])
     assert len(labels) == figures.NAMED_CLASSES and labels[-2:] == ["700", "900"]
 
@@ -45,26 +47,26 @@ def test_calibration_error_weighs_each_bin_by_its_rows():
     predictions = Predictions(
         list("abcde"), Multiclass(("x", "y")), logits, np.array([0, 0, 0, 1, 1])
     )
-    shares, confidence, accuracy, error = figures.reliability(predictions)
-    found = np.stack([shares, confidence, accuracy])[:, [6, 9]]
+    fractions, confidence, accuracy, error = score_figures.reliability(predictions)
+    found = np.stack([fractions, confidence, accuracy])[:, [6, 9]]
     np.testing.assert_allclose(found, [[0.2, 0.8], [0.65, 0.95], [1, 0.75]])
     assert error == pytest.approx(0.8 * 0.2 + 0.2 * 0.35)
 
 
-def test_curves_take_any_measure_and_mark_stages_and_the_best_epoch():
+def test_curves_take_any_metric_and_mark_stages_and_the_best_epoch():
     history = [
         {"stage": "head", "lr": 0.1, "train_box_loss": 3.0, "val_ap": 0.5},
         {"stage": "head", "lr": 0.0, "train_box_loss": 2.0, "val_ap": 0.7},
         {"stage": "refit", "lr": 1e-5, "train_box_loss": 1.0},
     ]
-    assert figures.measures_of([history]) == ["box_loss", "ap"]
-    axes = figures.curve_figure([history], "ap", [2]).axes[0]
+    assert curves.logged_metrics([history]) == ["box_loss", "ap"]
+    axes = curves.curve_figure([history], "ap", [2]).axes[0]
     *_, curve, ring = axes.lines
     np.testing.assert_array_equal(curve.get_ydata(), [0.5, 0.7, np.nan])
     assert ring.get_xydata().tolist() == [[2, 0.7]]
     assert {text.get_text() for text in axes.texts} == {"head", "refit", "val"}
-    rates = figures.rate_figure([history])
-    assert rates.axes[0].get_yscale() == "log" and figures.figure_png(rates)[1:4] == b"PNG"
+    lrs = curves.lr_figure([history])
+    assert lrs.axes[0].get_yscale() == "log" and figures.figure_png(lrs)[1:4] == b"PNG"
 
 
 def test_range_figure_marks_the_suggestion_and_cuts_off_a_blow_up():
@@ -73,3 +75,14 @@ def test_range_figure_marks_the_suggestion_and_cuts_off_a_blow_up():
     assert figure.axes[0].lines[-1].get_xdata()[0] == 3e-3
     assert figure.axes[0].get_ylim() == (0, 4)
     assert figures.figure_png(figure)[1:4] == b"PNG"
+
+
+def test_numbers_are_plotted_against_the_truth_and_grades_are_counted():
+    task = Regression(("$grade$",), std=(1,), grades=(0, 0.5, 2))
+    predicted, true = np.array([[0.1], [0.4], [1.2], [1.3]]), np.array([[0], [0], [2], [2.0]])
+    predictions = Predictions(list("abcd"), task, predicted, true)
+    dots = score_figures.scatter_figure(predictions, 0).axes[0].lines[0]
+    np.testing.assert_array_equal(dots.get_xydata(), np.hstack([true, predicted]))
+    axes = score_figures.confusion_figure(predictions).axes[0]
+    cells = {(int(t.get_position()[1]), int(t.get_position()[0])) for t in axes.texts}
+    assert cells == {(0, 0), (0, 1), (2, 1), (2, 2)} and labels_of(axes) == ["0", "0.5", "2"]
