@@ -36,7 +36,7 @@ from .data.formats.base import DataOptions
 from .data.formats.submission import read_sample, write_predictions
 from .data.formats.targets import given_targets
 from .data.pixels import Problems
-from .data.splits import Split, SplitOptions, link_families, make_splits
+from .data.splits import SplitOptions, link_families, make_splits
 from .data.transforms.presets import Augmentation
 from .engine import fit, lr_range_test
 from .models import recipes
@@ -59,6 +59,7 @@ from .models.fuse import fuse_conv_bn
 from .models.inference import BATCH_SIZES, infer
 from .models.stages import classifier_stages, main_stage
 from .models.stored import find_inputs, require_readable
+from .models.warm_start import with_earlier_network
 from .utils.cli import Command, command_line, run_command
 from .utils.distributed import Runtime
 from .utils.errors import UserError
@@ -78,35 +79,36 @@ from .utils.training.stage import require_bands_learned
 
 def train(typed: Typed, runtime: Runtime) -> Run:
     """Fine-tune a classifier. This is the default command."""
-    with Run.claim(RunOptions.of(typed), ModelOptions.of(typed).arch, runtime) as run:
+    arch = ModelOptions.of(with_earlier_network(typed, runtime)).arch
+    with Run.claim(RunOptions.of(typed), arch, runtime) as run:
         experiment = Experiment.prepare(run.resumed(typed, TrainConfig, "classification"), runtime)
         config, stored = experiment.config, experiment.stored_config()
         if run.is_finished(stored):
             return run
         runtime.log(experiment.describe())
         runtime.log(f"training {config.model.arch} on {runtime.describe()}, into {run.folder}")
-        if config.split.folds:
+        if config.split.all_folds:
             run.begin(stored)
             folds = []
-            for index, split in enumerate(experiment.splits):
+            for index in range(config.split.folds):
                 runtime.log(f"fold {index + 1} of {config.split.folds}")
-                folds.append(train_split(experiment, split, run.fold(index), stored | {"folds": 0}))
+                folds.append(train_split(experiment, index, run.fold(index), stored | {"folds": 0}))
                 folds[-1].save(run.fold(index))
             results = merge_folds(folds)
         else:
-            results = train_split(experiment, experiment.splits[0], run, stored)
+            results = train_split(experiment, 0, run, stored)
         write_results(results, run)
     runtime.log(f"curves: tensorboard --logdir {shlex.quote(str(run.folder))}")
     runtime.log("next: " + command_line("predict", run.folder, "--data", "IMAGES"))
     return run
 
 
-def train_split(experiment: Experiment, split: Split, run: Run, stored: dict[str, Any]) -> Results:
+def train_split(experiment: Experiment, index: int, run: Run, stored: dict[str, Any]) -> Results:
     config, images, loader = experiment.config, experiment.images, experiment.loader
-    model = experiment.new_model(split)
+    model, split = experiment.new_model(index), experiment.splits[index]
     stages = classifier_stages(config, images, split, loader.size, len(model.groups))
     run.begin(stored)
-    run.write_json(SPLIT, images.listing(split.named()))
+    experiment.write_split(index, run)
     state = fit(model, stages, loader, run, config.run.seed)
     return experiment.results(model, split, state)
 
@@ -194,7 +196,7 @@ def find_lr(test: RangeOptions, typed: Typed, runtime: Runtime) -> None:
     with Run.claim(RunOptions.of(typed), "find-lr", runtime) as run:
         experiment = Experiment.prepare({**typed, "lr": 1.0}, runtime)
         config, images, loader = experiment.config, experiment.images, experiment.loader
-        model = experiment.new_model(split := experiment.splits[0])
+        model, split = experiment.new_model(0), experiment.splits[0]
         stage = test.stage(
             main_stage(config, images, split, loader.size, len(model.groups)),
             config.train.batch_size * runtime.world_size,
@@ -280,7 +282,7 @@ NOT_FOR_NEW_FILES = {
     "bands",
     "skip_bad",
 }
-NOT_FOR_DETECTORS = {"head", "dropout", "patch_drop", "folds", "val_per_class"}
+NOT_FOR_DETECTORS = {"head", "dropout", "patch_drop", "folds", "fold", "val_per_class"}
 NOT_FOR_RANGE_TEST = {"resume", "lr", "epochs", "folds", *field_types(Schedule)}
 DEFAULTS = recipes.describe_defaults()
 COMMANDS = {

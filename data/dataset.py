@@ -14,7 +14,9 @@ from ..utils.evaluation.predictions import Predictions
 from ..utils.options import Options, Size, option
 from ..utils.tasks import Task
 from .cache import key_of
+from .extra import ExtraOptions, read_extra
 from .formats.base import DataOptions, Source
+from .formats.names import natural_key
 from .formats.sources import find_splits
 from .formats.targets import find_task
 from .loader import DeviceArray, Loader
@@ -40,13 +42,19 @@ class Files:
     paths: list[Path]
     task: Task
     targets: np.ndarray  # [N] or [N, K], as the task encodes them
-    origins: np.ndarray  # "train", "val" or "test": where the user put the file
+    origins: np.ndarray  # "train", "val", "test" or "extra": where the user put the file
     groups: list[str] | None  # from the group column; "" for a file with none
+    folds: list[str] | None = field(default=None, kw_only=True)  # likewise, from the fold column
     notes: list[str] = field(default_factory=list, kw_only=True)  # the readers', for the user
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
+
+    @property
+    def fold_names(self) -> list[str]:
+        """A row with no fold, or with -1, is always trained on."""
+        return sorted(set(self.folds or ()) - {"", "-1"}, key=natural_key)
 
 
 @dataclass(frozen=True)
@@ -127,23 +135,27 @@ class ImageSet(Files):
         return mean.tolist(), np.where(std > 1e-7, std, 1).tolist()
 
 
-def list_files(options: DataOptions) -> Files:
+def list_files(options: DataOptions, extra: ExtraOptions | None = None) -> Files:
     """Sorted by path in each split, so that nothing depends on a table's order or spelling."""
     splits: dict[str, Source] = find_splits(options)
     task = find_task(splits)
+    if extra and extra.extra_data:
+        splits["extra"] = read_extra(extra, options, splits, task)
     rows = []
-    for origin in ("train", "val", "test"):
-        if source := splits.get(origin):
-            assert source.labels is not None
-            groups = source.groups or [""] * len(source.ids)
-            columns = zip(source.paths, source.ids, source.labels, groups, strict=True)
-            rows += [(*row, origin) for row in sorted(columns, key=lambda row: str(row[0]))]
-    paths, ids, labels, groups, origins = map(list, zip(*rows, strict=True))
+    for origin, source in splits.items():
+        assert source.labels is not None
+        groups, folds = (cells or [""] * len(source.ids) for cells in (source.groups, source.folds))
+        columns = zip(source.paths, source.ids, source.labels, groups, folds, strict=True)
+        rows += [(*row, origin) for row in sorted(columns, key=lambda row: str(row[0]))]
+    paths, ids, labels, groups, folds, origins = map(list, zip(*rows, strict=True))
     if len(set(ids)) < len(ids):  # Separate folders may use the same names.
         ids = [f"{origin}/{name}" for origin, name in zip(origins, ids, strict=True)]
-    notes = list(dict.fromkeys(note for source in splits.values() for note in source.notes))
-    targets, grouped = task.encode(labels), groups if any(groups) else None
-    return Files(ids, paths, task, targets, np.array(origins), grouped, notes=notes)
+    return Files(
+        *(ids, paths, task, task.encode(labels), np.array(origins)),
+        groups if any(groups) else None,
+        folds=folds if any(folds) else None,
+        notes=list(dict.fromkeys(note for source in splits.values() for note in source.notes)),
+    )
 
 
 def decode_files(
@@ -178,6 +190,7 @@ def open_images(files: Files, pixels: Pixels) -> ImageSet:
         files.origins[kept],
         files.groups and [files.groups[file] for file in kept],
         pixels,
+        folds=files.folds and [files.folds[file] for file in kept],
     )
 
 
@@ -186,9 +199,10 @@ def load_images(
     pixel_options: PixelOptions,
     choose_size: Callable[[Size, int], Size],
     runtime: Runtime,
+    extra: ExtraOptions | None = None,
 ) -> tuple[ImageSet, ImageHeaders, Size]:
     """`choose_size` takes the images' own size and their number, and gives the model's size."""
-    files = list_files(options)
+    files = list_files(options, extra)
     for note in files.notes:
         runtime.warn(note)
     headers = ImageHeaders.of(files.paths)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..data.dataset import PixelOptions
+from ..data.extra import ExtraOptions
 from ..data.formats.base import DataOptions
 from ..data.samplers import SamplerOptions
 from ..data.splits import SplitOptions
@@ -75,6 +76,7 @@ class TrainOptions(Options):
 @dataclass(frozen=True)
 class TrainConfig(Config):
     data: DataOptions
+    extra: ExtraOptions
     pixel: PixelOptions
     model: ModelOptions
     run: RunOptions
@@ -88,7 +90,9 @@ class TrainConfig(Config):
 
     def __post_init__(self) -> None:
         train = self.train
-        require(not (self.split.folds and train.refit_epochs), "choose --folds or --refit-epochs")
+        require(
+            not (self.split.all_folds and train.refit_epochs), "choose --folds or --refit-epochs"
+        )
         if not has_weights(self.model):  # Random layers have nothing to keep, so all are trained.
             epochs = train.epochs or train.head_epochs
             train = replace(

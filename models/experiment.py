@@ -10,13 +10,20 @@ from ..data import demo
 from ..data.dataset import ImageSet, load_images
 from ..data.formats.base import DataOptions
 from ..data.loader import Loader
-from ..data.splits import Split, describe_splits, find_families, make_splits
+from ..data.splits import (
+    Split,
+    chosen_folds,
+    describe_splits,
+    find_families,
+    fold_names,
+    make_split,
+)
 from ..utils.distributed import Runtime
 from ..utils.errors import require
 from ..utils.files import file_digest
 from ..utils.options import Typed
 from ..utils.report.results import Results
-from ..utils.run import make_config
+from ..utils.run import INHERITED, SPLIT, Run, make_config
 from ..utils.tasks import Task
 from ..utils.training.state import TrainState
 from .build import ModelOptions, build_model, download_weights
@@ -25,8 +32,16 @@ from .fuse import fuse_conv_bn
 from .inference import infer
 from .mistakes import find_mistakes
 from .network import Network
-from .recipes import choose_size, resolve, resolve_task
+from .recipes import choose_size, resolve, resolve_task, with_task_of_metric
 from .registry import find_arch
+from .warm_start import (
+    earlier_run,
+    load_earlier,
+    seen_rows,
+    starting_run,
+    trained_files,
+    with_earlier_network,
+)
 from .weights import WeightsUnavailable
 
 
@@ -35,22 +50,35 @@ class Experiment:
     config: TrainConfig
     images: ImageSet
     splits: list[Split]  # one, or one for each fold
+    earlier_runs: list[Run | None]  # that each split starts from, with --weights RUN
     loader: Loader
 
     @classmethod
     def prepare(cls, typed: Typed, runtime: Runtime) -> Self:
         """Decode and split the data, and resolve every default."""
+        typed = with_earlier_network(typed, runtime)
         if demo.is_demo(DataOptions.of(typed).data):
             typed = _with_demo(typed, runtime)
+        typed = with_task_of_metric(typed)
         given = TrainConfig.of(typed)  # What the decoding needs has no defaults to resolve.
-        download_weights(given.model, runtime)
+        if not (earlier := earlier_run(given.model, runtime)):
+            download_weights(given.model, runtime)
         sizing = partial(choose_size, given.model, given.input.image_size)
-        images, _, size = load_images(given.data, given.pixel, sizing, runtime)
+        images, _, size = load_images(given.data, given.pixel, sizing, runtime, given.extra)
         config = resolve(typed, images, size)
         images = replace(images, task=resolve_task(config, images))
-        splits = make_splits(images, find_families(images, config.split), config.split)
+        families, splits, starts = find_families(images, config.split), [], []
+        for fold in chosen_folds(images, config.split):
+            start = earlier and starting_run(earlier, fold, len(fold_names(images, config.split)))
+            seen = seen_rows(start, images, config) if start else None
+            splits.append(make_split(images, families, config.split, fold, seen))
+            starts.append(start)
+            if start and seen is not None and seen.any():
+                runtime.log(
+                    f"note: {start.folder} saw {seen.sum()} of the images, so they stay in training"
+                )
         loader = images.loader(size, config.train.batch_size, config.augmentation, runtime)
-        return cls(config, images, splits, loader)
+        return cls(config, images, splits, starts, loader)
 
     @property
     def task(self) -> Task:
@@ -66,7 +94,7 @@ class Experiment:
         return make_config(
             "classification",
             self.config,
-            folds=self.config.split.folds,
+            folds=self.config.split.all_folds,
             outputs=self.outputs,
             target=self.task.state(),
             **self.images.metadata(self.loader.size, self.loader.runtime, splits),
@@ -79,14 +107,27 @@ class Experiment:
             f"augmentation: {self.config.augmentation.describe()}"
         )
 
-    def new_model(self, split: Split) -> Network:
-        runtime = self.loader.runtime
-        runtime.seed(self.config.run.seed)
-        bands, statistics = self.images.channels, self._statistics(split)
-        model = build_model(self.config.model, self.outputs, bands, statistics)
+    def new_model(self, index: int) -> Network:
+        """At the start of training on split `index`."""
+        config, runtime, earlier = self.config, self.loader.runtime, self.earlier_runs[index]
+        runtime.seed(config.run.seed)
+        options = replace(config.model, weights="none") if earlier else config.model
+        statistics = self._statistics(self.splits[index])
+        model = build_model(options, self.outputs, self.images.channels, statistics)
         if (bias := self.task.initial_bias()) is not None:
             model.set_output_bias(bias[1:] - bias[0] if self.outputs < len(bias) else bias)
+        if earlier:
+            same_pixels = earlier.config["dtype"] == self.images.pixels.array.dtype.name
+            carried = load_earlier(model, earlier, self.task, same_pixels and not config.input.mean)
+            runtime.log(
+                f"starting from {earlier.folder}, with its head for {len(carried)} {self.task.noun}"
+            )
         return model.place(runtime.device)
+
+    def write_split(self, index: int, run: Run) -> None:
+        run.write_json(SPLIT, self.images.listing(self.splits[index].named()))
+        if earlier := self.earlier_runs[index]:
+            run.write_json(INHERITED, trained_files(earlier))
 
     def _statistics(self, split: Split) -> tuple[list[float], list[float]] | None:
         options, bands = self.config.input, self.images.channels
@@ -128,7 +169,8 @@ def _with_demo(typed: Typed, runtime: Runtime) -> Typed:
     arch = find_arch((model := ModelOptions.of(typed)).arch)
     defaults = demo.defaults(arch.min_size, arch.multiple, runtime.world_size)
     try:
-        download_weights(model, runtime)
+        if not earlier_run(model, runtime):
+            download_weights(model, runtime)
     except WeightsUnavailable:
         if "weights" in typed:
             raise

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..data.dataset import ImageSet
+from ..data.splits import SplitOptions
 from ..data.transforms.presets import PRESETS
 from ..utils.errors import require
+from ..utils.evaluation.metrics import METRICS
 from ..utils.options import Size, Typed
 from ..utils.tasks import Multiclass, Task
 from ..utils.training.optim import OptimOptions
@@ -97,11 +99,29 @@ def default_recipe(typed: Typed, size: Size, images: int, bands: int) -> dict[st
     }
 
 
+def with_task_of_metric(typed: Typed) -> Typed:
+    """A metric that fits one task alone, such as rmse, says how to read the labels."""
+    metric = TrainOptions.of(typed).metric
+    tasks = METRICS[metric.replace("-", "_")].tasks if metric else ()
+    return {"task": tasks[0], **typed} if len(tasks) == 1 else typed
+
+
+def _table_folds(typed: Typed, images: ImageSet) -> dict[str, Any]:
+    """A table's own folds are all trained, unless the user has asked for another validation."""
+    names, split = images.fold_names, SplitOptions.of(typed)
+    has_other = len(images.rows_from("val")) or {"val_share", "val_per_class"} & typed.keys()
+    if len(names) < 2 or split.by_folds or has_other:
+        return {}
+    wants_one_model = "folds" in typed or TrainOptions.of(typed).refit_epochs
+    return {"fold": names[0]} if wants_one_model else {"folds": len(names)}
+
+
 def resolve(typed: Typed, images: ImageSet, size: Size) -> TrainConfig:
     count = len(images) - len(images.rows_from("test"))
     found = {"task": images.task.name, "metric": images.task.metric.replace("_", "-")}
     given = {name: value for name, value in typed.items() if value is not None}
     values = found | default_recipe(given, size, count, images.channels) | given
+    values |= _table_folds(given, images)
     return TrainConfig.of(vars(PRESETS[InputOptions.of(values).augment]) | values)
 
 

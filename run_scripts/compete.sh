@@ -3,6 +3,7 @@
 #   DATA=train.csv TEST=test.csv SAMPLE=sample_submission.csv bash run_scripts/compete.sh
 # Set OUT, NPROC, ARCHS, WEIGHTS, LR, EPOCHS, SIZE, FOLDS or TTA to change it; arguments are
 # passed on to training. IMAGES is the images' folder, if they are not under the tables' own.
+# METRIC is the contest's score, and TASK says what the labels are if the table does not show it.
 # LABEL and GROUP name columns of DATA, and ID and ENCODING hold for every table.
 source "$(dirname "$0")/env.sh"
 DATA=${DATA:-datasets/train.csv}
@@ -16,7 +17,7 @@ for file in "${TEST:?set TEST to the table of ids, or the folder, to label}" "${
 done
 tables=(${IMAGES:+--image-dir "$IMAGES"} ${ID:+--id-column "$ID"} ${ENCODING:+--encoding "$ENCODING"})
 labelled=(--data "$DATA" ${LABEL:+--label-column "$LABEL"} ${GROUP:+--group-column "$GROUP"})
-labelled+=(${tables[@]+"${tables[@]}"})
+labelled+=(${TASK:+--task "$TASK"} ${tables[@]+"${tables[@]}"})
 
 [ -e "$OUT/inspect/report.html" ] ||
   podium inspect "${labelled[@]}" --output-dir "$OUT/inspect" --no-probe
@@ -24,7 +25,7 @@ labelled+=(${tables[@]+"${tables[@]}"})
 runs=()
 for arch in ${ARCHS:-dinov2_small dinov2_base}; do
   launch train "$arch" "${labelled[@]}" --arch "$arch" \
-    --weights "${WEIGHTS:-default}" --folds "${FOLDS:-0}" \
+    --weights "${WEIGHTS:-default}" ${FOLDS:+--folds "$FOLDS"} ${METRIC:+--metric "$METRIC"} \
     --epochs "${EPOCHS:-4}" ${LR:+--lr "$LR"} ${SIZE:+--image-size "$SIZE"} "$@"
   runs+=("$OUT/$arch")
 done

@@ -22,8 +22,18 @@ podium() { "$PYTHON" "$ROOT/main.py" "$@"; }
 launch() {
   local start=("$PYTHON")
   [ "${NPROC:-1}" = 1 ] || start+=(-m torch.distributed.run --standalone "--nproc_per_node=$NPROC")
-  echo "== $2"
-  "${start[@]}" "$ROOT/main.py" "$1" --output-dir "$OUT/$2" --resume "${@:3}"
+  local command=$1 run=$2 options=()
+  shift 2
+  while [ $# -gt 0 ]; do  # Podium refuses data that is named twice, so only the last is passed on.
+    if [[ $1 =~ ^--(data|val-data|test-data|extra-data|label-column)$ && " ${*:2}" == *" $1"[\ =]* ]]; then
+      shift
+    else
+      options+=("$1")
+    fi
+    shift
+  done
+  echo "== $run"
+  "${start[@]}" "$ROOT/main.py" "$command" --output-dir "$OUT/$run" --resume "${options[@]}"
 }
 
 # need_data <<< ADVICE: stop with the advice unless $DATA exists.

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,15 +27,15 @@ from .tasks import Task, stored_task
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, SPLIT = "config.json", "metrics.jsonl", "summary.json", "split.json"
 WEIGHTS, CHECKPOINT, REPORT = "best.safetensors", "last.pt", "report.html"
-LABEL_ISSUES = "label_issues.csv"
+LABEL_ISSUES, INHERITED = "label_issues.csv", "inherited.json"
 RUN_FILES = (
-    *(CONFIG, METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT, LABEL_ISSUES),
+    *(CONFIG, METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT, LABEL_ISSUES, INHERITED),
     *(f"{split}.npz" for split in ("train", "val", "val_before_refit", "test")),
     *("fold-[0-9]*", "events.out.tfevents.*"),
 )
 TABLE_OPTIONS = ("data", "val_data", "test_data", "extra_data")
 # Files may move between a run and its resumption. The "data" digest tells if they changed.
-MOVABLE = {*TABLE_OPTIONS, "image_dir", "output_dir", "resume"}
+MOVABLE = {*TABLE_OPTIONS, "image_dir", "extra_image_dir", "output_dir", "resume"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def common_task(runs: Sequence["Run"]) -> Task:
 
 def new_folder(name: str) -> Path:
     """Made here, so that runs which start in the same second get a folder each."""
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = re.sub(r"[^\w.-]+", "-", name) + time.strftime("-%Y%m%d-%H%M%S")
     for number in count(1):
         folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
         with suppress(FileExistsError):
