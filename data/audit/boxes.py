@@ -27,7 +27,7 @@ from . import page
 from .baselines import sample
 
 COMPARED_SIZE = 224, 224  # at which duplicates are sought
-SHOWN_CLASSES, SHOWN_IMAGES, SIDE = 20, 4, 400
+SHOWN_CLASSES, SHOWN_IMAGES, PLOTTED_BOXES, SIDE = 20, 4, 2000, 400
 THIN = 4  # pixels
 
 
@@ -123,9 +123,10 @@ def _box_section(truth: GroundTruth, sides: np.ndarray) -> Html:
         for k, name in enumerate(truth.names)
         for mine in [truth.classes == k]
     ]
+    plotted = sides[sample(np.arange(len(sides)), PLOTTED_BOXES)].round()
     return section(
         "Sizes of the objects",
-        chart(figure_png(sizes_figure(sides.round())), "height against width"),
+        chart(figure_png(sizes_figure(plotted)), "height against width"),
         table(["Class", "Small", "Medium", "Large", "Typical side"], rows, most=10, digits=".0f"),
         note("As in COCO, small is under 32x32 pixels in area, and large is from 96x96."),
     )
@@ -148,7 +149,8 @@ def _sample_section(images: ImageSet, objects: list[Objects], truth: GroundTruth
         colours = np.where(mine.difficult, MUTED, np.where(mine.names == name, GREEN, BLUE))
         captions = np.where(mine.names == name, "", mine.names)
         marks = list(zip(mine.boxes, captions.tolist(), colours.tolist(), strict=True))
-        picture = np.asarray(draw(images.paths[row], marks, SIDE))
+        marks.sort(key=lambda mark: mark[2] == GREEN)  # on top
+        picture = np.asarray(draw(images.paths[row], marks, SIDE, enlarge=True))
         lines = [f"{images.origins[row]} · {images.ids[row]}", _content(mine)]
         return html.card([html.picture(picture, images.ids[row], SIDE)], lines)
 

@@ -126,7 +126,7 @@ def describe_balance(
             f"{classes[sizes.argmin()]} has {sizes.min():,}"
         )
     for origin, values in counts.items():
-        if absent := [classes[k] for k in np.flatnonzero(values == 0)]:
+        if absent := [classes[k] for k in np.flatnonzero(values == 0).tolist()]:
             found.append(f"the {origin} split has no {unit} of {some_of(absent)}")
     return found
 

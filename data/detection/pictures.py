@@ -13,10 +13,11 @@ from ..decode import probe, read_image
 Mark = tuple[np.ndarray, str, str]  # a box, its caption and its colour
 
 
-def draw(path: Path, marks: Sequence[Mark], longest: int) -> Image.Image:
+def draw(path: Path, marks: Sequence[Mark], longest: int, enlarge: bool = False) -> Image.Image:
+    """At most `longest` pixels a side. Enlarging keeps captions from hiding a small image."""
     header = probe(path)
-    shrink = min(1, longest / max(header.height, header.width))
-    size = max(1, round(header.height * shrink)), max(1, round(header.width * shrink))
+    scale = longest / max(header.height, header.width, 0 if enlarge else longest)
+    size = max(1, round(header.height * scale)), max(1, round(header.width * scale))
     image = Image.fromarray(html.to_rgb(read_image(path, size)))
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(13, max(size) // 45))
     for box, caption, colour in marks:

@@ -75,7 +75,9 @@ def _examples(
         colours = np.where(is_hit[mine], GREEN, RED).tolist()
         marks: list[Mark] = [(box, "", BLUE) for box in truth[image].boxes]
         marks += detection_marks(found[mine], data.classes, colours)
-        picture = np.asarray(draw(data.images.paths[rows[image]], marks, PICTURE_SIDE))
+        picture = np.asarray(
+            draw(data.images.paths[rows[image]], marks, PICTURE_SIDE, enlarge=True)
+        )
         name = data.images.ids[rows[image]]
         return Example(name, picture, hits[image], misses[image], alarms[image])
 

@@ -74,6 +74,16 @@ def test_yolo_labels_read_back(tmp_path, class_ids, written):
     assert_reads_back(tmp_path / "detections.yolo", written)
 
 
+def test_ids_come_from_the_only_coco_file_under_the_data(tmp_path):
+    write_coco(tmp_path, findings(tmp_path, {}), None)
+    assert DetectOptions(coco=True).id_source(tmp_path) is None
+    (tmp_path / "detections.coco.json").rename(tmp_path / "truth.json")
+    assert len(DetectOptions(coco=True).id_source(tmp_path)["images"]) == 3
+    shutil.copy(tmp_path / "truth.json", tmp_path / "other.json")
+    assert DetectOptions(coco=True).id_source(tmp_path) is None
+    assert DetectOptions(coco=True, ids_from=tmp_path / "other.json").id_source(tmp_path)
+
+
 def test_images_that_would_share_a_label_file_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"share the label file a\.txt"):
         label_files([tmp_path / "a.jpg", tmp_path / "a.png"])
