@@ -73,8 +73,10 @@ class Source:
 
     def select(self, kept: list[bool]) -> "Source":
         """The rows marked in `kept`."""
-        columns = {name: getattr(self, name) for name in _ROW_FIELDS}
-        return replace(self, **{k: v and list(compress(v, kept)) for k, v in columns.items()})
+        columns: dict[str, Any] = {}
+        for name in _ROW_FIELDS:
+            columns[name] = (cells := getattr(self, name)) and list(compress(cells, kept))
+        return replace(self, **columns)
 
     def by_role(self) -> dict[str, "Source"]:
         """Every part carries all the notes."""

@@ -52,10 +52,12 @@ def split_columns(table: Table, name: str | None, taken: Collection[int] = ()) -
         return [table.column(name, "--split-column")]
     labelled = table.titled(columns, LABEL_TITLE)
     flags = [at for at in columns if _flag_role(table, at)]
-    classes = [at for at in columns if at not in flags and is_flag(table, at)]
-    if len(classes) > 1 and not (labelled or taken):  # Beside bus and car, train is a class.
-        like_a_class = "is train" if table.titled(classes, "is .*") else "train"
-        flags = [at for at in flags if words(table.title(at)) != like_a_class]
+    classes = [at for at in table.other_columns if at not in flags and is_flag(table, at)]
+    if len(classes) > 1 and not labelled:
+        # Beside bus and car, train is a class, unless it marks most rows as a split would.
+        vehicles = table.titled(flags, "is train" if table.titled(classes, "is .*") else "train")
+        rare = [at for at in vehicles if 2 * _marked(table, at) < len(table.rows)]
+        flags = [at for at in flags if at not in rare]
     return [
         at
         for at in columns
@@ -146,6 +148,10 @@ def read_folds(table: Table, column: int, roles: list[str] | None) -> list[str]:
                 "If that holds no folds, pass --fold-column none"
             )
     return folds
+
+
+def _marked(table: Table, column: int) -> int:
+    return sum(bit(cell) == 1 for cell in table.cells(column))
 
 
 def _are_ids(cells: list[str]) -> bool:

@@ -99,6 +99,9 @@ def test_train_may_be_a_class():
     assert read(table(kind="bus,train,train,car")).roles is None
     source = read(table(bus="1,0,0", car="0,1,0", train="0,0,1"))
     assert (source.labels, source.roles) == (["bus", "car", "train"], None)
+    assert read(table(bus="1,0,0", car="0,1,0", train="0,0,1"), label_column="bus").roles is None
+    source = read(table(cat="1,0,1", dog="0,1,0", train="1,1,0"))
+    assert (source.labels, source.roles) == (PETS[:3], ["train", "train", "test"])
 
 
 def test_rows_in_split_folders_keep_their_split():
