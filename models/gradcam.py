@@ -28,7 +28,7 @@ def coarse_heat(model: Network, images: Tensor, classes: Tensor, exclusive: bool
     *layers, pool = last.children()
     with torch.no_grad():
         x = model(images, stop=len(model.groups) - 2)
-        if x.ndim == 4:
+        if model.layout == "NCHW":
             x, layers = nn.Sequential(*layers)(x), []
     # x is a CNN's last map, or the tokens before a transformer's last block: after that block,
     # the patches no longer affect the class token.
@@ -39,9 +39,9 @@ def coarse_heat(model: Network, images: Tensor, classes: Tensor, exclusive: bool
             logits = logits - logits.mean(1, keepdim=True)
         chosen = logits.gather(1, classes.to(x.device, torch.int64, copy=True)[:, None])
         (gradient,) = torch.autograd.grad(chosen.sum(), x)
-    if x.ndim == 4:
+    if model.layout == "NCHW":
         return (x.detach() * gradient.mean((2, 3), keepdim=True)).sum(1).relu()
     # On tokens, Grad-CAM often lights up the background; the size of the gradient does not.
-    heat = gradient[:, 1:].norm(dim=2)  # [B, patches]
-    rows = round((heat.shape[1] * images.shape[2] / images.shape[3]) ** 0.5)
-    return heat.unflatten(1, (rows, -1))
+    if x.ndim == 4:  # A backbone of one group has no tokens to offer, so x is the image.
+        return F.adaptive_avg_pool2d(gradient.norm(dim=1), 14)
+    return model.patch_map(gradient, images.shape[2:]).norm(dim=1)

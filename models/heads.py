@@ -7,10 +7,14 @@ from .backbones.base import chain
 
 
 class AverageAndMax(nn.Module):
-    """A map [B, C, H, W] or tokens [B, 1 + patches, C] -> [B, 2C]."""
+    """A map [B, C, H, W] or tokens [B, prefix + patches, C] -> [B, 2C]."""
+
+    def __init__(self, prefix_tokens: int) -> None:
+        super().__init__()
+        self.prefix_tokens = prefix_tokens
 
     def forward(self, x: Tensor) -> Tensor:
-        places = x.flatten(2) if x.ndim == 4 else x[:, 1:].transpose(1, 2)
+        places = x.flatten(2) if x.ndim == 4 else x[:, self.prefix_tokens :].transpose(1, 2)
         return torch.cat([places.mean(2), places.amax(2)], dim=1)
 
 
@@ -19,7 +23,7 @@ def linear_head(features: int, outputs: int, dropout: float) -> nn.Module:
 
 
 def zeroed_head(features: int, outputs: int, dropout: float) -> nn.Module:
-    """Until it has learned something it sends the backbone no gradient, as a head stage would."""
+    """Starts at zero, so that its first gradients cannot disturb a pretrained backbone."""
     head = linear_head(features, outputs, dropout)
     for parameter in head.parameters():
         nn.init.zeros_(parameter)
@@ -27,7 +31,7 @@ def zeroed_head(features: int, outputs: int, dropout: float) -> nn.Module:
 
 
 def mlp_head(features: int, outputs: int, dropout: float) -> nn.Module:
-    """The ships report's: BatchNorm after each hidden layer, PReLU on the first three."""
+    """The ships recipe's head: BatchNorm after each hidden layer, PReLU on the first three."""
     layers: dict[str, nn.Module] = {}
     for number, width in enumerate((1024, 512, 256, 128), start=1):
         layers[f"fc{number}"] = nn.Linear(features, width)
@@ -39,7 +43,7 @@ def mlp_head(features: int, outputs: int, dropout: float) -> nn.Module:
 
 
 def concat_head(features: int, outputs: int, dropout: float) -> nn.Module:
-    """The scenes report's, which follows `AverageAndMax`. Its dropout is 0.5 unless given."""
+    """The scenes recipe's head, which follows `AverageAndMax`. Its dropout is 0.5 unless given."""
     dropout = dropout or 0.5
     return chain(
         bn1=nn.BatchNorm1d(features),

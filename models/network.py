@@ -1,6 +1,7 @@
 """A network as layer groups in running order, so that any prefix can be frozen and cached."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .backbones.base import Layout
 
-def drop_patches(tokens: Tensor, fraction: float) -> Tensor:
-    """Keep the class token, and other random patches of each image [B, 1 + patches, C]."""
-    draws = torch.rand(tokens.shape[:2], device=tokens.device)
-    draws[:, 0] = -1
-    kept = draws.argsort(1)[:, : max(2, round(tokens.shape[1] * (1 - fraction)))]
+
+def drop_patches(tokens: Tensor, fraction: float, prefix: int) -> Tensor:
+    """Keep the prefix tokens in order, and random patches of each image [B, tokens, C]."""
+    order = torch.rand(tokens.shape[:2], device=tokens.device)
+    order[:, :prefix] = torch.arange(-prefix, 0, device=tokens.device)
+    kept = order.argsort(1)[:, : max(prefix + 1, round(tokens.shape[1] * (1 - fraction)))]
     return tokens.take_along_dim(kept[..., None], dim=1)
 
 
@@ -33,6 +36,8 @@ class Network(nn.Module):
         self.groups = nn.ModuleDict(groups)
         self.frozen: set[str] = set()
         self.patch_drop = 0.0  # of a transformer's patches, left out of its trained blocks
+        self.layout: Layout = "NCHW"  # of the backbone's output before `pool`; never NHWC
+        self.prefix_tokens = 0  # the class and register tokens, which come before the patches
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
@@ -48,9 +53,17 @@ class Network(nn.Module):
         may_drop = self.patch_drop > 0
         for group in groups[start:stop]:
             if may_drop and group.training and x.ndim == 3:
-                x, may_drop = drop_patches(x, self.patch_drop), False
+                x, may_drop = drop_patches(x, self.patch_drop, self.prefix_tokens), False
             x = group(x, *context) if group is groups[-1] else group(x)
         return x
+
+    def patch_map(self, tokens: Tensor, size: Sequence[int]) -> Tensor:
+        """Tokens [B, prefix + patches, C] of images of `size` -> [B, C, rows, columns]."""
+        patches = tokens[:, self.prefix_tokens :].transpose(1, 2)
+        count = patches.shape[2]
+        divisors = (rows for rows in range(1, count + 1) if count % rows == 0)
+        rows = min(divisors, key=lambda rows: abs(math.log(rows**2 / count * size[1] / size[0])))
+        return patches.unflatten(2, (rows, -1))
 
     def place(self, device: torch.device) -> Self:
         """Channels-last is the faster layout for convolutions, on CPUs and GPUs alike."""

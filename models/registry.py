@@ -6,7 +6,10 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from ..utils.errors import UserError
+from .backbones import timm_nets
 from .backbones import torchvision_nets as tv
 from .backbones.base import Backbone
 from .backbones.dinov2 import PATCH, dinov2
@@ -18,7 +21,7 @@ from .backbones.small_cnns import rivers_cnn, tiny_cnn
 @dataclass(frozen=True)
 class Arch:
     builder: Callable[[], Backbone]
-    weights: str  # what `--weights default` stands for: none, a tag or hf:REPO
+    weights: str  # what `--weights default` stands for: none, a tag, hf:REPO, or "" if unknown
     size: int = 224  # the side it was trained at
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -51,7 +54,8 @@ def dinov2_row(name: str, width: int, depth: int, lr: float) -> Arch:
 HALF: dict[str, Any] = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
 RAW: dict[str, Any] = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
 NO_BATCHNORM: dict[str, Any] = {"lr": 1e-4, "scratch_lr": 3e-4}
-VIT: dict[str, Any] = {"lr": 5e-5, "scratch_lr": 3e-4, "min_size": 224, "fixed_size": True}
+TRANSFORMER: dict[str, Any] = {"lr": 5e-5, "scratch_lr": 3e-4}
+VIT: dict[str, Any] = TRANSFORMER | {"min_size": 224, "fixed_size": True}
 
 ARCHS: dict[str, Arch] = {
     "dinov2_small": dinov2_row("small", 384, 12, lr=4e-5),
@@ -101,10 +105,35 @@ ARCHS: dict[str, Arch] = {
 }
 
 
+def timm_row(name: str) -> Arch:
+    net = timm_nets.examine(name)
+    config, same = net.config, ARCHS.get(name.partition(".")[0])
+    lrs: dict[str, Any] = {}
+    if same and same.weights == config.tag:
+        lrs = {"lr": same.lr, "scratch_lr": same.scratch_lr}
+    elif net.cut.layout == "NLC":
+        lrs = TRANSFORMER
+    elif not any(isinstance(layer, nn.BatchNorm2d) for layer in net.empty.modules()):
+        lrs = NO_BATCHNORM
+    return Arch(
+        net.build,
+        f"hf:{config.hf_hub_id}" if config.hf_hub_id else "",
+        config.input_size[-1],
+        tuple(config.mean),
+        tuple(config.std),
+        multiple=net.multiple,
+        min_size=net.min_size,
+        fixed_size=net.fixed_size,
+        **lrs,
+    )
+
+
 def find_arch(name: str) -> Arch:
     if name in ARCHS:
         return ARCHS[name]
+    if name.startswith(timm_nets.PREFIX):
+        return timm_row(name.removeprefix(timm_nets.PREFIX))
     lower = name.lower()
     close = [known for known in ARCHS if lower in known] or get_close_matches(lower, ARCHS, 5)
     hint = f"did you mean {', '.join(close)}?" if close else f"choose from {', '.join(ARCHS)}"
-    raise UserError(f"unknown --arch {name}; {hint}")
+    raise UserError(f"unknown --arch {name}; {hint} (timm's networks are timm:NAME)")

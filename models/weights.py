@@ -6,7 +6,6 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.request import Request, urlopen
 
 import torch
@@ -14,6 +13,7 @@ from safetensors.torch import load_file
 
 from ..utils.errors import UserError, require, some_of
 from .backbones.base import Backbone, State
+from .backbones.timm_nets import PREFIX, published_config
 from .registry import ARCHS
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -41,6 +41,7 @@ class Weights:
 
 def find_weights(arch: str, choice: str) -> Weights:
     """`choice` is hf:REPO, a file, one of torchvision's tags (upper case) or one of timm's."""
+    require(choice, f"no weights are known for {arch}: pass --weights FILE, or --weights none")
     if choice.startswith("hf:"):
         return from_hub(choice.removeprefix("hf:"))
     path = Path(choice).expanduser()
@@ -50,7 +51,7 @@ def find_weights(arch: str, choice: str) -> Weights:
     require(re.fullmatch(r"\w+", choice), f"--weights {choice}: no such file")
     if choice.isupper():
         return from_torchvision(arch, choice)
-    return from_hub(f"timm/{arch}.{choice}")
+    return from_hub(f"timm/{arch.removeprefix(PREFIX).partition('.')[0]}.{choice}")
 
 
 def from_hub(repo: str) -> Weights:
@@ -96,12 +97,9 @@ def _timm_statistics(repo: str, weights: Path) -> Statistics | None:
     with suppress(Exception):  # no network, whose errors differ by version and by transport
         if config := _download(repo, "config.json", revision=weights.parent.name):
             return stated_statistics(config)
-    with suppress(ImportError, RuntimeError):  # no timm, or one that does not know the tag
-        from timm.models import get_pretrained_cfg
-
-        stated: Any = get_pretrained_cfg(name)
-        if stated:
-            return list(stated.mean), list(stated.std)
+    with suppress(UserError):  # no timm, or one that does not know the tag
+        stated = published_config(name)
+        return list(stated.mean), list(stated.std)
     raise UserError(
         f"cannot download config.json of hf:{repo}, which states the mean and deviation of its "
         f"cached weights; go online once, or pass --weights {weights} with --mean and --std"
@@ -184,4 +182,4 @@ def load_weights(backbone: Backbone, path: Path, arch: str) -> None:
         value = state[key].detach().to(tensor.dtype, copy=True)  # the file may be memory-mapped
         if isinstance(tensor, torch.nn.Parameter):
             value = torch.nn.Parameter(value)
-        torch.utils.swap_tensors(tensor, value)  # in place, as groups and source share tensors
+        torch.utils.swap_tensors(tensor, value)  # in place, as groups and source hold the same one

@@ -4,16 +4,17 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor, nn
 
 State = dict[str, Tensor]
+# A map with its channels first or last, tokens [B, prefix + patches, C], or pooled features.
+Layout = Literal["NCHW", "NHWC", "NLC", "NC"]
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """`groups` end in a map [B, C, H, W] or in tokens [B, 1 + patches, C], class token first."""
-
     groups: dict[str, nn.Module]  # in running order; the last is a Sequential, which takes `pool`
     channels: int  # C
     pool: nn.Module  # the groups' output -> [B, features]
@@ -21,6 +22,10 @@ class Backbone:
     classifier: nn.Module | None = None  # the groups' output -> ImageNet's 1000 logits
     source: nn.Module | None = None  # the same layers, if weight files know them by other names
     convert: Callable[[State], State] = dict  # a file's tensors -> the keys of `layers()`
+    layout: Layout = "NCHW"  # of the groups' output
+    prefix_tokens: int = 0  # the class and register tokens, which come before the patches
+    needs_every_patch: bool = False  # rules out --patch-drop
+    input_layers: list[nn.Module] | None = None  # that read the image, if not the first convolution
 
     def layers(self) -> nn.Module:
         """Every layer that a weight file fills."""
@@ -32,6 +37,15 @@ class Backbone:
 class ClassToken(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x[:, 0]
+
+
+class Permute(nn.Module):
+    def __init__(self, *axes: int) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.axes)
 
 
 def chain(**layers: nn.Module) -> nn.Sequential:

@@ -1,5 +1,7 @@
 """DINOv2's vision transformer (Oquab et al. 2023, arXiv:2304.07193)."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -78,7 +80,10 @@ def dinov2(width: int, depth: int) -> Backbone:
     groups: dict[str, nn.Module] = {"stem": Stem(width)}
     groups |= {f"block{number}": Block(width) for number in range(1, depth)}
     groups[f"block{depth}"] = chain(block=Block(width), norm=nn.LayerNorm(width, eps=1e-6))
-    return Backbone(groups, width, ClassAndMean(), 2 * width, convert=lambda s: convert(s, depth))
+    read = partial(convert, depth=depth)
+    return Backbone(
+        groups, width, ClassAndMean(), 2 * width, convert=read, layout="NLC", prefix_tokens=1
+    )
 
 
 def convert(state: State, depth: int) -> State:

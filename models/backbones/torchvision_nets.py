@@ -183,4 +183,13 @@ def vit(net: Net) -> Backbone:
     blocks.append(chain(block=last, norm=net.encoder.ln))
     groups = {"stem": VitStem(net)} | {f"block{i}": block for i, block in enumerate(blocks, 1)}
     classifier, width = chain(token=ClassToken(), fc=net.heads.head), net.hidden_dim
-    return Backbone(groups, width, ClassToken(), width, classifier, convert=convert)
+    return Backbone(
+        groups,
+        width,
+        ClassToken(),
+        width,
+        classifier,
+        convert=convert,
+        layout="NLC",
+        prefix_tokens=1,
+    )

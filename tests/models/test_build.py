@@ -119,7 +119,8 @@ def test_unknown_arch_gets_a_hint(name, hint):
 
 def test_slow_libraries_load_only_when_needed():
     code = (
-        "import sys; from models.build import *; build_model(ModelOptions('tiny_cnn'), 2);"
+        "import sys, main; from podium.models.build import *;"
+        "build_model(ModelOptions('tiny_cnn'), 2);"
         "assert not {'torchvision', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
