@@ -111,9 +111,11 @@ def test_compare_fits_a_blend_that_predict_uses(photos, trained, second, tmp_pat
         read_json(trained / "summary.json")["val"]["loss"]
     )
     assert table[f"{trained} + TTA"]["loss"] != table[str(trained)]["loss"]
+    # Whichever line won, predict must follow the file.
+    result |= {"weights": [0.3, 0.7], "temperature": 2, "tta": 2}
+    blend.write_text(json.dumps(result))
     one, other = (
-        shares(tmp_path / "p.csv", run, "--data", photos, "--tta", result["tta"])
-        for run in (trained, second)
+        shares(tmp_path / "p.csv", run, "--data", photos, "--tta", 2) for run in (trained, second)
     )
     blended = shares(tmp_path / "p.csv", second, trained, "--data", photos, "--blend", blend)
     powers = np.array(result["weights"]) / result["temperature"]

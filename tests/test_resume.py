@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import random
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from podium.models import recipes
 from podium.utils.interrupts import interrupts
 from podium.utils.training.optim import Optimizer
 from tests.helpers import (
@@ -21,6 +23,7 @@ from tests.helpers import (
     finish,
     free_port,
     make_classes,
+    read_json,
     start,
     train,
 )
@@ -200,3 +203,18 @@ def test_a_checkpoint_that_holds_code_is_not_run(photos, trained, tmp_path, fail
     flags = "--data", photos, *TINY, "--epochs", 3, "--val-share", 0.25, "--output-dir", run
     assert "more than tensors" in fails(*flags, "--resume")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_later_change_of_defaults_refuses_no_run(photos, trained, tmp_path, monkeypatch, fails):
+    flags = "--data", photos, *TINY, "--epochs", 3, "--val-share", 0.25, "--output-dir", tmp_path
+    with monkeypatch.context() as patch:
+        patch.setattr(Optimizer, "check", lambda *_: setattr(interrupts, "requested", True) or 0.0)
+        assert cli(*flags) == 130
+    config = read_json(tmp_path / "config.json")
+    del config["options"]["group_augmented"]  # as in a run from before that option
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "--group-augmented was False" in fails(*flags, "--resume", "--group-augmented")
+    monkeypatch.setattr(recipes, "default_recipe", lambda *_: {"lr": 0.5, "augment": "strong"})
+    monkeypatch.setattr(recipes, "SMALLEST_SIDE", 99)
+    assert cli(*flags, "--resume") == 0
+    assert_same_run(trained, tmp_path)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import COLOURS, ROOT, make_classes, read_csv
+from tests.helpers import COLOURS, ROOT, make_classes, read_csv, read_json
 
 
 def script(name, *arguments, **variables):
@@ -24,6 +24,10 @@ def succeeds(*arguments, **variables):
     done = script(*arguments, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def cells(row):
+    return [cell.strip() for cell in row.split("|")[1:-1]]
 
 
 @pytest.fixture
@@ -78,6 +82,13 @@ def test_scenes_climbs_the_ladder(photos, tmp_path):
     )
     rows = (tmp_path / "table.md").read_text().splitlines()[2:]
     assert len(rows) == 8 and all(row.count("%") == 3 for row in rows)
+    runs = "head", "layers", "augmentation", "cutout", "restarts-rivers_cnn"
+    for row, run in zip(rows, runs, strict=False):
+        summary = read_json(tmp_path / run / "summary.json")
+        assert cells(row)[2:4] == [f"{summary[split]['accuracy']:.2%}" for split in ("val", "test")]
+    options = [read_json(tmp_path / run / "config.json")["options"] for run in runs]
+    added = [(o["rotate"], o["cutout"], o["schedule"] == "restarts") for o in options[1:]]
+    assert added == [(0, 0, False), (25, 0, False), (25, 0.5, False), (25, 0.5, True)]
 
 
 def test_rivers_runs_twice(tmp_path):
@@ -86,7 +97,11 @@ def test_rivers_runs_twice(tmp_path):
     make_classes(tmp_path / "data/val", 3, seed=1, colours=two)
     succeeds("rivers.sh", DATA=tmp_path / "data", OUT=tmp_path, NPROC=1)
     rows = (tmp_path / "table.md").read_text().splitlines()[2:]
-    assert len(rows) == 6 and all(row.count("%") == 2 for row in rows)
+    assert len(rows) == 6
+    for run, split, loss, accuracy, _ in map(cells, rows):
+        scores = read_json(tmp_path / run / "summary.json")[split]
+        assert float(loss) == pytest.approx(scores["loss"], abs=1e-4)
+        assert accuracy == f"{scores['accuracy']:.2%}"
 
 
 def test_cats_prints_every_stage(voc, tmp_path):
@@ -104,7 +119,12 @@ def test_cats_prints_every_stage(voc, tmp_path):
     )
     succeeds("cats.sh", *flags, DATA=voc, OUT=tmp_path, EPOCHS=1, NPROC=2)
     rows = (tmp_path / "catnet.md").read_text().splitlines()[2:]
-    assert len(rows) == 10 and all(float(row.split("|")[2]) >= 0 for row in rows)
+    shown = {name: float(value) for name, value in map(cells, rows)}
+    summary = read_json(tmp_path / "catnet/summary.json")
+    stages = summary["stages"]
+    assert len(shown) == 10 and shown["AP50 on test"] == round(summary["test"]["ap50"], 4)
+    assert shown["missed cat crops after mining 2"] == stages["mining 2"]["val_misses"]
+    assert 0.5 <= shown["IoU before regression"] == round(stages["boxes"]["val_iou_before"], 4)
 
 
 @pytest.mark.parametrize("name", ["ships.sh", "scenes.sh", "rivers.sh", "cats.sh", "compete.sh"])
@@ -112,3 +132,11 @@ def test_without_data_a_script_says_what_it_needs(name, tmp_path):
     done = script(name, DATA=tmp_path / "nothing")
     assert done.returncode == 1 and "There is no data at" in done.stderr
     assert len(done.stderr.splitlines()) > 2
+
+
+def test_an_argument_overrides_the_scripts_own_data():
+    code = f'source "{ROOT}/run_scripts/env.sh"; OUT=o; launch train r --data a --lr 1 --data "b c"'
+    said = subprocess.check_output(
+        ["bash", "-c", code], env=os.environ | {"PYTHON": "echo"}, text=True
+    )
+    assert said.split("--resume ")[1] == "--lr 1 --data b c\n"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from sklearn.linear_model import LogisticRegression
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -116,15 +116,14 @@ def test_accumulation_equals_a_larger_batch(photos, pretrained, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--optimizer sgd --schedule restarts --period 1 --clip 1",
-        "--optimizer rmsprop --lr 0.003 --schedule exponential --sampler balanced",
-        "--optimizer adam --schedule stepped --sampler curriculum --head mlp",
-        "--schedule plateau --sampler top-up --top-up 20 --head concat",
+        "--optimizer sgd --clip 1 --schedule stepped --sampler curriculum --head mlp",
+        "--optimizer rmsprop --lr 0.003 --schedule plateau --sampler top-up --head concat",
         "--schedule cosine --augment strong --label-smoothing 0.1 --ema 0.99 --resize-from 0.5",
         "--amp",
     ],
 )
-def test_every_option_learns(photos, tmp_path, flags):
+def test_the_options_learn_together(photos, tmp_path, flags):
+    """That each one has an effect is tested in models/test_experiment.py."""
     run = train(photos, tmp_path, "--epochs", 6, "--val-share", 0.25, *flags.split())
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
 
@@ -331,3 +330,28 @@ def test_settling_reaches_scikit_learns_logistic_regression(photos, pretrained, 
     fitted = LogisticRegression(C=1 / 50).fit(features, [file.parent.name for file in files])
     ours = model.groups["head"].out.weight.detach().numpy()
     assert np.linalg.norm(ours - fitted.coef_) < 0.35 * np.linalg.norm(fitted.coef_)
+
+
+def test_the_default_recipe_learns_shapes_that_colour_cannot_tell(dinov2, tmp_path, capsys):
+    generator = np.random.default_rng(0)
+    for name in ("disc", "square", "cross"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for index in range(12):
+            back, fore = generator.permutation(
+                [generator.integers(low, low + 90, 3) for low in (0, 160)]
+            )
+            image = Image.new("RGB", (70, 70), tuple(back.tolist()))
+            pen, (x, y) = ImageDraw.Draw(image), generator.integers(4, 26, 2).tolist()
+            boxes = [(x, y + 15, x + 40, y + 25), (x + 15, y, x + 25, y + 40)]
+            for box in boxes if name == "cross" else [(x, y, x + 40, y + 40)]:
+                (pen.ellipse if name == "disc" else pen.rectangle)(box, tuple(fore.tolist()))
+            image.save(tmp_path / "data" / name / f"{index}.png")
+    flags = "--data", tmp_path / "data", "--image-size", 70, "--val-share", 0.33, "--device", "cpu"
+    run = tmp_path / "run"
+    assert cli(*flags, "--output-dir", run) == 0
+    assert "first 10 groups computed once" in capsys.readouterr().out
+    assert [record["stage"] for record in history(run)] == ["main"] * 10 + ["settle"] * 8
+    assert read_json(run / "summary.json")["val"]["accuracy"] >= 11 / 12
+    stored = held_out(run)
+    predicted = podium.load(run, "cpu").predict([tmp_path / "data" / name for name in stored.ids])
+    np.testing.assert_allclose(predicted.probabilities, stored.probabilities, atol=5e-3)

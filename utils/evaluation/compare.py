@@ -14,7 +14,7 @@ from .blends import Blend, cross_fitted_blend, fit_weights, identity
 from .metrics import METRICS, merit
 from .predictions import Predictions, blend
 
-RESAMPLES = 500
+RESAMPLES = 100  # enough for a standard error; percentiles would need ten times as many
 MEAN, FITTED, TTA = "mean of logits", "fitted blend", " + TTA"
 
 
@@ -74,20 +74,24 @@ def score_table(lines: Mapping[str, Predictions], reference: str) -> dict[str, d
             known[key] = np.array([line.score(metric, rows) for rows in picks])
         return known[key]
 
-    def interval(values: np.ndarray) -> list[float]:
-        return np.nanquantile(values, (0.025, 0.975)).tolist()
+    def interval(value: float, samples: np.ndarray) -> list[float]:
+        """The samples' range bounds it, so that an accuracy's never passes 1."""
+        ends = value + 1.96 * np.nanstd(samples) * np.array([-1, 1])
+        return ends.clip(np.nanmin(samples), np.nanmax(samples)).tolist()
 
     scores = {name: line.scores() for name, line in lines.items()}
     require(metric in scores[reference], f"{metric} is not defined on these {count} held-out rows")
-    return {
-        name: {
-            **scores[name],
-            f"{metric}_interval": interval(resampled(line)),
-            "gain": sign * (line.score(metric) - scores[reference][metric]),
-            "gain_interval": interval(sign * (resampled(line) - resampled(lines[reference]))),
+    table = {}
+    for name, line in lines.items():
+        score = line.score(metric)
+        gain = sign * (score - scores[reference][metric])
+        gains = sign * (resampled(line) - resampled(lines[reference]))
+        table[name] = scores[name] | {
+            f"{metric}_interval": interval(score, resampled(line)),
+            "gain": gain,
+            "gain_interval": interval(gain, gains),
         }
-        for name, line in lines.items()
-    }
+    return table
 
 
 def compare_runs(

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +8,7 @@ import torch.nn.functional as F
 from sklearn import metrics
 
 from podium.utils.evaluation.blends import cross_fitted_blend, fit_weights
-from podium.utils.evaluation.compare import score_table
+from podium.utils.evaluation.compare import CompareOptions, compare_runs, score_table
 from podium.utils.evaluation.predictions import Predictions
 from podium.utils.tasks import Multiclass
 from podium.utils.training.losses import classification_loss
@@ -23,6 +26,7 @@ def noisy(signal, seed, count=3000, scale=1.0):
     )
 
 
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
 def test_scores_are_scikit_learns_even_with_an_absent_class():
     generator = np.random.default_rng(0)
     logits, targets = generator.normal(size=(200, 5)), generator.integers(4, size=200)
@@ -63,3 +67,23 @@ def test_the_paired_interval_tells_a_real_gain_from_noise():
     table = score_table({"base": noisy(1, 0), "twin": noisy(1, 1), "better": noisy(1.3, 2)}, "base")
     assert table["twin"]["gain_interval"][0] < 0 < table["twin"]["gain_interval"][1]
     assert table["better"]["gain_interval"][0] > 0 and table["base"]["gain_interval"] == [0, 0]
+
+
+def test_compare_chooses_a_single_run_that_beats_every_blend():
+    good = noisy(1.5, 0, 600)
+    overconfident_and_wrong = replace(good, logits=-50 * good.logits)
+    runs = {}
+    for name, found in {"bad": overconfident_and_wrong, "good": good}.items():
+        found = replace(found, digests=found.ids)
+        runs[name] = SimpleNamespace(
+            folder=name,
+            task=found.task,
+            config={"name": name},
+            read_json=str,
+            validated_split=lambda: "val",
+            predictions=lambda split, found=found: found,
+        )
+    result = compare_runs(runs, CompareOptions(tta=1), None)
+    assert result["table"]["mean of logits"]["f1"] < 0.2 < result["table"]["good"]["f1"]
+    assert result["table"][result["chosen"]]["f1"] >= result["table"]["good"]["f1"]
+    assert result["chosen"] == "good" and result["weights"] == [0, 1]
