@@ -1,6 +1,7 @@
 """Rows to batches on the training device.
 
-There are no workers. Reading the map is one copy, and a GPU's queue keeps it busy meanwhile.
+There are no worker processes. The images are decoded already, so a batch is one copy from a
+memory-mapped file, made while the GPU works through its queue.
 """
 
 from collections.abc import Callable, Iterator

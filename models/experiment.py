@@ -1,4 +1,4 @@
-"""A classification job: its resolved config, its decoded images and their splits."""
+"""What `train` works on: its resolved config, its decoded images and their splits."""
 
 from dataclasses import dataclass, replace
 from functools import partial

@@ -40,4 +40,4 @@ class Interrupts:
             raise KeyboardInterrupt
 
 
-interrupts = Interrupts()  # Signal handlers belong to the process, so there is one of these.
+interrupts = Interrupts()  # There is one, since signal handlers belong to the process.

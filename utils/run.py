@@ -101,7 +101,7 @@ def new_folder(name: str) -> Path:
 
 @dataclass(frozen=True)
 class Run:
-    """Machines need not share a disk: each looks in its own folder, and they tell each other."""
+    """Machines need not share a disk: each reads its own folder, and the ranks gather that."""
 
     folder: Path
     runtime: Runtime
@@ -169,7 +169,9 @@ class Run:
         for rank, theirs in enumerate(others, 1):
             options = _changed(first["options"], first["options"], theirs["options"])
             differences = "; ".join(_other_data(first, theirs) + options)
-            require(not differences, f"rank {rank} has another job than rank 0: {differences}")
+            require(
+                not differences, f"rank {rank} has other data or options than rank 0: {differences}"
+            )
         for stored in self._started():
             differences = "; ".join(_other_data(stored, config))
             require(not differences, f"cannot resume {self.folder}: {differences}")

@@ -92,7 +92,7 @@ def _lab(image: Image.Image) -> np.ndarray:
 
 
 def _rgi(image: Image.Image) -> np.ndarray:
-    """The shares of red and green, which shadows do not change, and intensity."""
+    """The fractions of red and green, which shadows do not change, and intensity."""
     rgb = np.asarray(image, np.float32) + 1
     total = rgb.sum(axis=2, keepdims=True)
     return np.concatenate([rgb[..., :2] / total, total / (3 * 256)], axis=2)
@@ -108,7 +108,7 @@ COLOUR_SPACES: dict[str, Callable[[Image.Image], np.ndarray]] = {
 
 class Regions(NamedTuple):
     boxes: np.ndarray  # [R, 4]
-    sizes: np.ndarray  # [R], shares of the image
+    sizes: np.ndarray  # [R], fractions of the image
     colour: np.ndarray  # [R, bins], each row sums to 1
     texture: np.ndarray  # [R, bins], each row sums to 1
     touching: np.ndarray  # [R, R] bool

@@ -66,9 +66,9 @@ def shift_hsv(images: Tensor, hue: Tensor, saturation: Tensor, value: Tensor) ->
     chroma = top - torch.minimum(red, green).clamp_(max=blue)
     # Hue in sixths of a turn from red, -3 to 3, without the usual three branches.
     sixths = (green + blue).sub_(red).sub_(top).div_(chroma + 1e-12).add_(2).copysign_(green - blue)
-    share = (chroma / (top + 1e-12)).add_(per_image(saturation, images)).clamp_(0, 1)
+    purity = (chroma / (top + 1e-12)).add_(per_image(saturation, images)).clamp_(0, 1)
     top.add_(per_image(value, images)).clamp_(0, 1)
-    chroma.sign_().mul_(share).mul_(top)
+    chroma.sign_().mul_(purity).mul_(top)
     # A band falls from `top` as the hue moves from one to two sixths away from its own.
     start = send(hue[:, None] - torch.arange(3) / 3, images)[..., None, None]
     turns = torch.add(start, sixths, alpha=1 / 6)
@@ -94,9 +94,9 @@ def _equalising_change(planes: Tensor, clip: Tensor) -> Tensor:
     cells = bins.long().add_((y.long()[:, None] * tiles + x.long()) * BINS).flatten(2)
     counts = planes.new_zeros(batch, bands, tiles * tiles, BINS)
     counts.flatten(2).scatter_add_(2, cells, planes.new_ones(1).expand_as(cells))
-    shares = counts.div_(counts.sum(3, keepdim=True)).clamp_(max=per_image(clip / BINS, planes))
-    shares += (1 - shares.sum(3, keepdim=True)) / BINS  # what was clipped is spread evenly
-    tables = shares.cumsum(3) - torch.linspace(0, 1, BINS, device=planes.device)
+    fractions = counts.div_(counts.sum(3, keepdim=True)).clamp_(max=per_image(clip / BINS, planes))
+    fractions += (1 - fractions.sum(3, keepdim=True)) / BINS  # what was clipped is spread evenly
+    tables = fractions.cumsum(3) - torch.linspace(0, 1, BINS, device=planes.device)
 
     # With the bins' tile maps stacked in a column, one bilinear look-up blends four tiles' tables.
     column = tables.mT.reshape(batch * bands, 1, BINS * tiles, tiles)

@@ -8,7 +8,7 @@ from .rng import send
 
 
 def add_noise(images: Tensor, sigma: Tensor) -> Tensor:
-    """A CPU draws normals slowly and on one core, so each image takes a window of one long draw."""
+    """Sampling normals is slow on a CPU, so all images take their noise from one long sample."""
     length = images[0].numel()
     field = torch.randn(2 * length, device=images.device)
     starts = torch.randint(length, (len(images),)).tolist()

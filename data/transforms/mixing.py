@@ -19,12 +19,12 @@ def mix(
     count, _, height, width = images.shape
     cut = chance(0.5 if mixup and cutmix else float(cutmix > 0), count)
     alpha = torch.where(cut, float(cutmix), float(mixup)).double()  # small alphas underflow floats
-    share = torch.distributions.Beta(alpha, alpha).sample().float()  # the other image's
+    fraction = torch.distributions.Beta(alpha, alpha).sample().float()  # the other image's
 
-    # Its weight at a pixel is row x column: a box for CutMix, `share` everywhere for MixUp.
-    rows, columns = (draw_spans((share.sqrt() * n).round().long(), n) for n in (height, width))
-    rows, columns = rows.where(cut[:, None], share[:, None]), columns.where(cut[:, None], 1)
+    # Its weight at a pixel is row x column: a box for CutMix, `fraction` everywhere for MixUp.
+    rows, columns = (draw_spans((fraction.sqrt() * n).round().long(), n) for n in (height, width))
+    rows, columns = rows.where(cut[:, None], fraction[:, None]), columns.where(cut[:, None], 1)
     weight = send(rows, images)[:, None, :, None] * send(columns, images)[:, None, None, :]
-    share = send(rows.mean(1) * columns.mean(1), targets)[:, None]  # a box may have been clipped
+    fraction = send(rows.mean(1) * columns.mean(1), targets)[:, None]  # a box may have been clipped
     soft = F.one_hot(targets.long(), classes).float() if targets.ndim == 1 else targets
-    return images.lerp(images.roll(1, 0), weight), soft.lerp(soft.roll(1, 0), share)
+    return images.lerp(images.roll(1, 0), weight), soft.lerp(soft.roll(1, 0), fraction)

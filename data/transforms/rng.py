@@ -18,9 +18,9 @@ def chance(probability: float, count: int) -> Tensor:
     return torch.rand(count) < probability
 
 
-def send(draws: Tensor, images: Tensor) -> Tensor:
-    """`draws` on the device of `images`, without waiting for it."""
-    return (draws.pin_memory() if images.is_cuda else draws).to(images.device, non_blocking=True)
+def send(values: Tensor, images: Tensor) -> Tensor:
+    """`values` on the device of `images`, without waiting for it."""
+    return (values.pin_memory() if images.is_cuda else values).to(images.device, non_blocking=True)
 
 
 def take(images: Tensor, rows: Tensor) -> Tensor:
