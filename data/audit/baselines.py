@@ -1,4 +1,4 @@
-"""What `inspect` measures: colour statistics, and the baselines that a network has to beat."""
+"""Colour statistics for `inspect`, and the baselines that a network has to beat."""
 
 import warnings
 from dataclasses import dataclass
@@ -6,13 +6,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ...utils.evaluation.metrics import METRICS
+from ...utils.evaluation.predictions import Predictions
+from ...utils.tasks import Multilabel, Regression, Task
 from ..dataset import ImageSet
 from ..splits import Split
 
 SAMPLED_ROWS, SCORED_ROWS = 6000, 2000  # so that a large set costs no more than a small one
+# Hundreds of features call for a stronger penalty than a dozen do.
+INVERSE_PENALTIES = {"colour statistics": 1.0, "linear probe": 0.03}
 SAMPLED_SIDE, CHUNK_VALUES = 32, 2**22
-GREY_SPREAD = 0.01  # between the bands, as a share of the brightest value: JPEG leaves a little
+GREY_SPREAD = 0.01  # between the bands, as a fraction of the brightest value: JPEG leaves a little
 
 
 def sample(rows: np.ndarray, most: int) -> np.ndarray:
@@ -49,7 +52,7 @@ class Colours:
         return np.stack([self.mean.mean(0), std, self.low.min(0), self.high.max(0)], axis=1)
 
 
-def measure_colours(images: ImageSet, split: Split | None) -> Colours:
+def sample_colours(images: ImageSet, split: Split | None) -> Colours:
     """Of a sample of the images. The test split is left unseen."""
     rows = np.flatnonzero(images.origins != "test")
     rows = sample(rows if len(rows) else np.arange(len(images)), SAMPLED_ROWS)
@@ -60,8 +63,7 @@ def measure_colours(images: ImageSet, split: Split | None) -> Colours:
 
 class Baseline(NamedTuple):
     name: str
-    accuracy: float
-    f1: float
+    scores: dict[str, float]  # the task's metrics
     fitted: int  # images
     scored: int
 
@@ -69,41 +71,59 @@ class Baseline(NamedTuple):
 def fit_baselines(
     images: ImageSet, split: Split | None, colours: Colours, features: np.ndarray | None
 ) -> list[Baseline]:
-    """Each is fitted on the measured rows of the training split, and scored on validation."""
+    """Each is fitted on the sampled rows of the training split, and scored on validation."""
     if split is None or not len(split.val):
         return []
     train, val = np.intersect1d(split.train, colours.rows), np.intersect1d(split.val, colours.rows)
-    known, targets = images.targets[train], images.targets[val]
-    majority = np.bincount(images.targets[split.train]).argmax()
-    guesses = {"majority class": np.full(len(val), majority)}
-    if len(np.unique(known)) > 1:
+    task, known = images.task, images.targets[train]
+    name, constant = _constant(task, images.targets[split.train])
+    logits = {name: np.tile(constant, (len(val), 1))}
+    if len(np.unique(known, axis=0)) > 1:
         values = np.hstack([colours.mean, colours.std, colours.low, colours.high])
         fit, scored = (values[np.searchsorted(colours.rows, rows)] for rows in (train, val))
-        guesses["colour statistics"] = _logistic_regression(fit, known, scored, 1.0)
+        inputs = {"colour statistics": (fit, scored)}
         if features is not None:
-            # Hundreds of features call for a stronger penalty than a dozen do.
-            guesses["linear probe"] = _logistic_regression(
-                features[train], known, features[val], 0.03
-            )
-    return [
-        Baseline(
-            name,
-            float(np.mean(guess == targets)),
-            METRICS["f1"](targets, guess),
-            len(train),
-            len(val),
-        )
-        for name, guess in guesses.items()
-    ]
+            inputs["linear probe"] = features[train], features[val]
+        for name, (fit, scored) in inputs.items():
+            logits[name] = _linear_model(task, fit, known, scored, INVERSE_PENALTIES[name])
+    ids, baselines = [images.ids[row] for row in val], []
+    for name, guess in logits.items():
+        predictions = Predictions(ids, task, guess, images.targets[val])
+        scores = {metric: predictions.score(metric) for metric in task.metrics()}
+        baselines.append(Baseline(name, scores, len(train), len(val)))
+    return baselines
 
 
-def _logistic_regression(
-    inputs: np.ndarray, targets: np.ndarray, queries: np.ndarray, inverse_penalty: float
+def _constant(task: Task, targets: np.ndarray) -> tuple[str, np.ndarray]:
+    """The name and the logits [K] of the best answer that ignores the image."""
+    if isinstance(task, Regression):
+        return "the mean", targets.mean(0)
+    if isinstance(task, Multilabel):
+        return "majority tags", task.measured_on(targets).initial_bias()
+    return "majority class", np.log1p(task.counts(targets), dtype=np.float32)
+
+
+def _linear_model(
+    task: Task, inputs: np.ndarray, targets: np.ndarray, queries: np.ndarray, inverse_penalty: float
 ) -> np.ndarray:
-    from sklearn.linear_model import LogisticRegression  # takes a second
+    """The queries' logits [N, K]. Ridge picks its own penalty, by leave-one-out error."""
+    from sklearn.linear_model import LogisticRegression, RidgeCV  # takes a second
     from sklearn.preprocessing import StandardScaler
 
+    inputs, queries = map(StandardScaler().fit(inputs).transform, (inputs, queries))
+    logistic = LogisticRegression(C=inverse_penalty)
     with warnings.catch_warnings(action="ignore"):  # A baseline need not converge fully.
-        scale = StandardScaler().fit(inputs).transform
-        model = LogisticRegression(C=inverse_penalty)
-        return model.fit(scale(inputs), targets).predict(scale(queries))
+        if isinstance(task, Regression):
+            ridge = RidgeCV(np.logspace(-2, 5, 15), alpha_per_target=True)
+            return (
+                ridge.fit(inputs.astype(float), targets).predict(queries).reshape(len(queries), -1)
+            )
+        if isinstance(task, Multilabel):
+            logits = np.tile(_constant(task, targets)[1], (len(queries), 1))
+            for tag in np.flatnonzero(np.ptp(targets, axis=0)):
+                logits[:, tag] = logistic.fit(inputs, targets[:, tag]).decision_function(queries)
+            return logits
+        logistic.fit(inputs, targets)
+        logits = np.full((len(queries), len(task.classes)), -np.inf, np.float32)
+        logits[:, logistic.classes_] = logistic.predict_log_proba(queries)
+        return logits

@@ -25,6 +25,7 @@ from ..formats.objects import Objects, ground_truth
 from ..pixels import ImageHeaders
 from . import page
 from .baselines import sample
+from .labels import balance_section, describe_balance
 
 COMPARED_SIZE = 224, 224  # at which duplicates are sought
 SHOWN_CLASSES, SHOWN_IMAGES, PLOTTED_BOXES, SIDE = 20, 4, 2000, 400
@@ -68,14 +69,14 @@ def inspect_boxes(
         "Inspection of the data",
         f"{len(images):,} images ({splits}) · {len(sides):,} objects · {len(names):,} classes",
         section("Findings", tag("ul", *(tag("li", line) for line in findings + annotations.notes))),
-        html.columns(page.balance_section(names, counts, "objects"), _box_section(truth, sides)),
+        html.columns(balance_section(names, counts, "objects"), _box_section(truth, sides)),
         html.columns(page.size_section(headers), _count_section(objects)),
         _sample_section(images, objects, truth),
         page.duplicate_section(images, pairs),
         section("Unreadable files", table(["File and cause"], zip(problems))) if problems else "",
     )
     folder = folder or new_folder("inspect")
-    write_text(folder / page.DUPLICATES, page.duplicates_csv(images, pairs))
+    page.write_duplicates(folder, images, pairs)
     write_text(folder / page.PAGE, text)
     runtime.log("\n".join([*findings, f"page: {folder / page.PAGE}"]))
     return findings + annotations.notes
@@ -98,7 +99,7 @@ def _oddities(
     def in_images(rows: np.ndarray) -> str:
         return some_of([images.ids[image] for image in np.unique(truth.images[rows])], 3)
 
-    found = page.describe_balance(truth.names, counts, "object")
+    found = describe_balance(truth.names, counts, "object")
     origins = images.origins
     if crossing := [a for a, b in sibling_pairs(images.paths) if origins[a] != origins[b]]:
         found.append(f"{len(set(crossing)):,} photo(s) have exported copies in several splits")

@@ -1,8 +1,5 @@
 """What `inspect` writes: a page about the data with its findings first, and duplicates.csv."""
 
-import csv
-import io
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,21 +12,26 @@ from ...utils.files import write_text
 from ...utils.options import Options, option
 from ...utils.outputs import require_own
 from ...utils.report import html
-from ...utils.report.figures import figure_png, keyed_name, labels_figure, sizes_figure
+from ...utils.report.classification import describe_outputs, format_score
+from ...utils.report.curves import metric_title
+from ...utils.report.figures import figure_png, sizes_figure
 from ...utils.report.html import Html, chart, note, section, table, tag
+from ...utils.report.label_issues import label_cells, label_titles
 from ...utils.run import CONFIG
+from ...utils.spreadsheet import write_csv
+from ...utils.tasks import Multiclass, Task
 from ..dataset import ImageSet
 from ..decode import Header
 from ..duplicates import Pair
 from ..pixels import ImageHeaders
 from ..splits import Split
-from .baselines import Baseline, Colours, fit_baselines, measure_colours, sample
+from .baselines import Baseline, Colours, fit_baselines, sample, sample_colours
+from .groups import label_groups
+from .labels import describe_labels, label_section
 from .shortcuts import Shortcut, find_shortcuts
 
 PAGE, DUPLICATES = "report.html", "duplicates.csv"
 SHEET_CLASSES, SHEET_IMAGES, SHOWN_PAIRS, THUMBNAIL = 30, 10, 24, 160
-IMBALANCE = 3  # the largest class against the smallest
-FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # A signed number is harmless.
 
 
 @dataclass(frozen=True)
@@ -49,43 +51,42 @@ class InspectOptions(Options):
 def write_inspection(
     folder: Path,
     images: ImageSet,
-    survey: ImageHeaders,
+    scanned: ImageHeaders,
     problems: list[str],
     pairs: list[Pair],
     split: Split | None,
     features: np.ndarray | None,
 ) -> list[str]:
     """Write both files, and return the findings. `features` has a row for every image."""
-    headers = [survey.headers[file] for file in images.pixels.files.tolist()]
-    counts = {
-        origin: np.bincount(images.targets[rows], minlength=len(images.classes))
-        for origin in ("train", "val", "test")
-        if len(rows := images.rows_from(origin))
-    }
-    colours = measure_colours(images, split)
+    headers = [scanned.headers[file] for file in images.pixels.files.tolist()]
+    task, origins = images.task, ("train", "val", "test")
+    targets = {o: images.targets[rows] for o in origins if len(rows := images.rows_from(o))}
+    colours = sample_colours(images, split)
     shortcuts = find_shortcuts(images, headers, colours, pairs)
     baselines = fit_baselines(images, split, colours, features)
+    flat = np.flatnonzero(colours.low.min(0) == colours.high.max(0)).tolist()
     findings = [
         *([f"{len(problems):,} file(s) cannot be read"] if problems else []),
         describe_duplicates(images, pairs),
         *(f"possible shortcut: {shortcut.text}" for shortcut in shortcuts),
-        *_oddities(images, counts, colours),
-        _describe_baselines(baselines),
+        *describe_labels(task, targets),
+        *([f"band(s) {some_of(flat)} hold one value throughout"] if flat else []),
+        _describe_baselines(task, baselines),
     ]
-    height, width = survey.size
+    height, width = scanned.size
     page = html.page(
         "Inspection of the data",
-        f"{len(images):,} images · {len(images.classes):,} classes · typically {width} wide and "
+        f"{len(images):,} images · {describe_outputs(task)} · typically {width} wide and "
         f"{height} high · {images.channels} bands of {images.pixels.array.dtype}",
         section("Findings", tag("ul", *(tag("li", line) for line in findings))),
         _shortcut_section(images, shortcuts),
-        html.columns(balance_section(images.classes, counts), size_section(headers)),
+        html.columns(label_section(task, targets), size_section(headers)),
         html.columns(_band_section(colours), _baseline_section(baselines)),
         _sample_section(images),
         duplicate_section(images, pairs),
         section("Unreadable files", table(["File and cause"], zip(problems))) if problems else "",
     )
-    write_text(folder / DUPLICATES, duplicates_csv(images, pairs))
+    write_duplicates(folder, images, pairs)
     write_text(folder / PAGE, page)
     return findings
 
@@ -94,7 +95,7 @@ def _faults(images: ImageSet, pair: Pair) -> tuple[bool, bool]:
     """Whether the pair crosses the user's splits, and whether its labels differ."""
     return (
         bool(images.origins[pair.first] != images.origins[pair.second]),
-        bool(images.targets[pair.first] != images.targets[pair.second]),
+        not np.array_equal(images.targets[pair.first], images.targets[pair.second]),
     )
 
 
@@ -109,51 +110,26 @@ def describe_duplicates(images: ImageSet, pairs: Sequence[Pair]) -> str:
     )
 
 
-def _describe_baselines(baselines: Sequence[Baseline]) -> str:
+def _describe_baselines(task: Task, baselines: Sequence[Baseline]) -> str:
     if not baselines:
         return "no baselines, since there is no validation split"
-    scores = ", ".join(f"{baseline.name} {baseline.accuracy:.1%}" for baseline in baselines)
-    return f"accuracy to beat, on {baselines[0].scored:,} validation images: {scores}"
+    metric = "accuracy" if isinstance(task, Multiclass) else task.metric
+    scores = ", ".join(f"{b.name} {format_score(metric, b.scores[metric])}" for b in baselines)
+    name = metric.replace("_", " ")
+    return f"{name} to beat, on {baselines[0].scored:,} validation images: {scores}"
 
 
-def describe_balance(
-    classes: Sequence[str], counts: dict[str, np.ndarray], unit: str = "image"
-) -> list[str]:
-    found, sizes = [], np.sum(list(counts.values()), axis=0)
-    if sizes.max() >= IMBALANCE * sizes.min():
-        found.append(
-            f"unbalanced classes: {classes[sizes.argmax()]} has {sizes.max():,} {unit}s, and "
-            f"{classes[sizes.argmin()]} has {sizes.min():,}"
-        )
-    for origin, values in counts.items():
-        if absent := [classes[k] for k in np.flatnonzero(values == 0).tolist()]:
-            found.append(f"the {origin} split has no {unit} of {some_of(absent)}")
-    return found
-
-
-def _oddities(images: ImageSet, counts: dict[str, np.ndarray], colours: Colours) -> list[str]:
-    found = describe_balance(images.classes, counts)
-    if flat := np.flatnonzero(colours.low.min(0) == colours.high.max(0)).tolist():
-        found.append(f"band(s) {some_of(flat)} hold one value throughout")
-    return found
-
-
-def duplicates_csv(images: ImageSet, pairs: Sequence[Pair]) -> str:
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
-    both = [
-        f"{which}_{what}" for what in ("id", "label", "origin") for which in ("first", "second")
-    ]
-    writer.writerow([*both, "kind", "crosses_splits", "labels_differ"])
+def write_duplicates(folder: Path, images: ImageSet, pairs: Sequence[Pair]) -> None:
+    task = images.task
+    labels = [*label_titles(task, "first_label"), *label_titles(task, "second_label")]
+    header = ["first_id", "second_id", *labels, "first_origin", "second_origin"]
+    lines: list[list[object]] = [[*header, "kind", "crosses_splits", "labels_differ"]]
     for pair in pairs:
-        rows = [pair.first, pair.second]
-        names = [images.ids[row] for row in rows] + [
-            images.classes[k] for k in images.targets[rows]
-        ]
-        as_text = [f"'{name}" if FORMULA.match(name) else name for name in names]
-        kind = "exact" if pair.exact else "near"
-        writer.writerow([*as_text, *images.origins[rows], kind, *_faults(images, pair)])
-    return file.getvalue().encode(errors="replace").decode()
+        rows, kind = [pair.first, pair.second], "exact" if pair.exact else "near"
+        first, second = label_cells(task, images.targets[rows])
+        ids = [images.ids[row] for row in rows]
+        lines.append([*ids, *first, *second, *images.origins[rows], kind, *_faults(images, pair)])
+    write_csv(folder / DUPLICATES, lines)
 
 
 def _pictures(images: ImageSet, groups: Sequence[np.ndarray]) -> list[list[Html]]:
@@ -185,27 +161,13 @@ def _shortcut_section(images: ImageSet, shortcuts: Sequence[Shortcut]) -> Html:
 
 
 def _sample_section(images: ImageSet) -> Html:
-    present = np.unique(images.targets)
+    groups = label_groups(images.task, images.targets)
+    present = np.flatnonzero(groups.members.sum(0))
     shown = sample(present, SHEET_CLASSES)
-    titled = [(images.classes[k], np.flatnonzero(images.targets == k)) for k in shown]
-    title = f"Samples of {len(shown)} of the classes" if len(shown) < len(present) else "Samples"
+    titled = [(groups.names[k], groups.rows(k)) for k in shown]
+    title = f"Samples of {len(shown)} of the labels" if len(shown) < len(present) else "Samples"
     bands = note("The first three bands are shown as red, green and blue: see --bands.")
     return section(title, bands if images.channels > 3 else "", _sheets(images, titled))
-
-
-def balance_section(
-    classes: Sequence[str], counts: dict[str, np.ndarray], unit: str = "images"
-) -> Html:
-    sizes = np.sum(list(counts.values()), axis=0)
-    rows = [
-        (keyed_name(classes, k), *(values[k] for values in counts.values()))
-        for k in np.argsort(sizes, kind="stable")
-    ]
-    return section(
-        "Class balance",
-        chart(figure_png(labels_figure(classes, counts, unit)), "labels per split"),
-        table(["Class, smallest first", *counts], rows, most=10),
-    )
 
 
 def size_section(headers: Sequence[Header]) -> Html:
@@ -233,13 +195,14 @@ def _band_section(colours: Colours) -> Html:
 def _baseline_section(baselines: Sequence[Baseline]) -> Html:
     if not baselines:
         return Html()
+    rows = [(baseline.name, *baseline.scores.values()) for baseline in baselines]
     return section(
         "Baselines",
-        table(["Method", "Accuracy", "Weighted F1"], [baseline[:3] for baseline in baselines]),
+        table(["Method", *map(metric_title, baselines[0].scores)], rows),
         note(
             f"Fitted on {baselines[0].fitted:,} training images, and scored on "
             f"{baselines[0].scored:,} validation images. Colour statistics are each band's mean, "
-            "deviation and extremes, given to a logistic regression."
+            "deviation and extremes, given to a logistic regression or, for numbers, a ridge."
         ),
     )
 
@@ -254,7 +217,7 @@ def duplicate_section(images: ImageSet, pairs: Sequence[Pair]) -> Html:
     ):
         lines = [
             html.join(
-                tag("b", images.classes[images.targets[row]]),
+                tag("b", some_of(label_cells(images.task, images.targets[[row]])[0]) or "no tag"),
                 tag("span", f" {images.origins[row]} · {images.ids[row]}", css="note"),
             )
             for row in pair[:2]
