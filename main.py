@@ -159,6 +159,7 @@ def inspect(
         download_weights(model, runtime)
     sizing = partial(recipes.choose_size, model, None)
     images, headers, size = load_images(replace(data, skip_bad=True), pixel, sizing, runtime)
+    images = replace(images, task=images.task.measured_on(images.targets))
     pairs = find_duplicates(images.pixels.array, turned=True)
     with suppress(UserError):  # A set that is too small to split still gets its page.
         (split,) = make_splits(images, link_families(images, pairs), SplitOptions(val_share=0.2))
@@ -211,7 +212,7 @@ def export(folder: Path, options: ExportOptions, runtime: Runtime) -> Path:
     output, (samples, source) = options.path(run), options.sources(run)
     check_output(output, [run])
     is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
-    model, metadata = Classifier(run), export_metadata(run.config)
+    model, metadata = Classifier(run), export_metadata(run)
     expected = model.predict(source.paths)
     int8 = read_inputs(samples.paths, metadata) if options.int8 else None
     check = check_int8 if options.int8 else check_export

@@ -11,6 +11,7 @@ from ..utils.errors import require
 from ..utils.options import Size
 
 RESAMPLING = Image.Resampling.BILINEAR  # Pillow widens it when shrinking, which antialiases.
+JPEG_DRAFT = 2  # JPEG can decode at 1/2, 1/4 or 1/8. Stopping at twice the size keeps the detail.
 
 _PILLOW_DEEP = dict.fromkeys(("I;16", "I;16L", "I;16B", "I"), "uint16") | {"F": "float32"}
 _KEPT_AS = {"bool": "uint8", "uint8": "uint8", "uint16": "uint16"}  # Other types become float32.
@@ -47,8 +48,7 @@ class Photo:
         image = self.image
         if image.mode in _PILLOW_DEEP:
             return np.atleast_3d(np.asarray(image).astype(self.stored.dtype))
-        # JPEG can decode at 1/2, 1/4 or 1/8; stopping at twice the size keeps the detail.
-        draft = image.draft(None, (2 * size[1], 2 * size[0])) if size else None
+        draft = image.draft(None, (JPEG_DRAFT * size[1], JPEG_DRAFT * size[0])) if size else None
         if image.has_transparency_data:
             cutout, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
             image.paste(cutout, mask=cutout)

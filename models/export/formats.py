@@ -35,7 +35,7 @@ def export_model(
     if int8 is not None and not is_transformer(model):
         round_convolutions(model, int8)
     for tensor in model.parameters():
-        tensor.data = tensor.data.contiguous()  # the formats store channels-last weights badly
+        tensor.data = tensor.data.contiguous()  # The formats store channels-last weights badly.
     example = (torch.zeros(2, metadata["channels"], *size),)  # a batch of 1 would be fixed at 1
     shapes = torch.export.ShapesCollection()
     shapes[example[0]] = {0: torch.export.Dim.DYNAMIC}

@@ -1,7 +1,7 @@
-"""What an exported file says of itself, and its check against `predict`, from file to label."""
+"""What an exported file says of itself, and its check against `predict`, from file to answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.dataset import PixelOptions
 from ...data.decode import read_image
 from ...data.formats.base import DataOptions, Source
+from ...data.readers import JPEG_DRAFT
 from ...data.transforms.pipeline import resize
 from ...utils.errors import require
 from ...utils.evaluation.predictions import Predictions
 from ...utils.options import Options, option
 from ...utils.run import SPLIT, Run
+from ...utils.tasks import Multilabel, Regression
 from ..classifier import stored_source
 from ..stored import find_inputs
+from .decisions import decide, output_metadata
 
 CHECKED_IMAGES, TOLERANCE = 16, 2e-3
 INT8_SAMPLES, INT8_CHECKED_IMAGES, INT8_TOLERANCE = 32, 256, 0.1
 Model = Callable[[Tensor], Tensor]
+RESIZE = (
+    "decode a JPEG at 1/2, 1/4 or 1/8 scale, the smallest that is at least jpeg_draft times the "
+    "size (Pillow's Image.draft); lay any transparency over white; squash with Pillow's BILINEAR "
+    "filter, so that the image has size (height, width) once it is upright; turn it upright by its "
+    "EXIF tag; keep the bands, if any are listed; divide integers by their type's maximum; "
+    "and pass float32 [N, channels, height, width]"
+)
 
 
 @dataclass(frozen=True)
@@ -54,55 +65,81 @@ def _spread(source: Source, count: int, run: Run) -> Source:
     return Source([str(path) for path in paths], paths)
 
 
-def export_metadata(config: dict[str, Any]) -> dict[str, Any]:
+def input_metadata(config: dict[str, Any]) -> dict[str, Any]:
+    """How an image file becomes the model's input."""
     return {
-        "classes": config["classes"],
         "channels": config["channels"],
         "bands": config["options"]["bands"],
         "size": config["stored_size"],
-        "resize": "turn upright, lay any transparency over white, "
-        "squash to size (height, width) with Pillow's BILINEAR filter, "
-        "divide integers by their type's maximum, and pass float32 [N, channels, height, width]",
+        "jpeg_draft": JPEG_DRAFT,
+        "fill_nodata": PixelOptions.stored(config["options"]).mask_nodata,
+        "resize": RESIZE,
     }
 
 
+def export_metadata(run: Run) -> dict[str, Any]:
+    return output_metadata(run.task) | input_metadata(run.config)
+
+
 def read_inputs(paths: Sequence[Path], metadata: dict[str, Any]) -> Tensor:
-    """With only what the exported file says."""
+    """[N, C, H, W], with the settings in an exported file's metadata."""
     size, bands = tuple(metadata["size"]), metadata["bands"] and tuple(metadata["bands"])
-    arrays = (torch.from_numpy(read_image(path, size, bands)).permute(2, 0, 1) for path in paths)
-    return torch.cat([resize(array[None], size) for array in arrays]).contiguous()
+    arrays = (read_image(path, size, bands, metadata["fill_nodata"]) for path in paths)
+    images = (torch.from_numpy(array).permute(2, 0, 1)[None] for array in arrays)
+    return torch.cat([resize(image, size) for image in images]).contiguous()
 
 
-def _logits(model: Model, metadata: dict[str, Any], paths: Sequence[Path]) -> np.ndarray:
+def _outputs(model: Model, metadata: dict[str, Any], paths: Sequence[Path]) -> np.ndarray:
     batches = (paths[at : at + CHECKED_IMAGES] for at in range(0, len(paths), CHECKED_IMAGES))
     return torch.cat([model(read_inputs(batch, metadata)) for batch in batches]).numpy()
+
+
+def _agreement(outputs: np.ndarray, metadata: dict[str, Any], expected: Predictions) -> str:
+    """How many labels are `predict`'s. Rounding may tip a close call, but the rule must match."""
+    labels = expected.labels
+    require(
+        decide(expected.logits, metadata) == labels,
+        "the exported decision rule does not give predict's labels, so the file was not kept",
+    )
+    if not metadata["decision"]:  # Plain numbers are never exactly equal.
+        return f"{len(labels)} image(s)"
+    same = sum(a == b for a, b in zip(decide(outputs, metadata), labels, strict=True))
+    return f"{same} of {len(labels)} as predict"
 
 
 def check_export(
     model: Model, metadata: dict[str, Any], source: Source, expected: Predictions
 ) -> str:
-    logits = _logits(model, metadata, source.paths)
-    gap = float(np.abs(logits - expected.logits).max())
+    outputs, task = _outputs(model, metadata, source.paths), expected.task
+    gaps, sizes, what, unit = np.abs(outputs - expected.logits), expected.logits, "logits", ""
+    if isinstance(task, Regression):
+        what, unit, sizes = "numbers", " standard deviations", (sizes - task.mean) / task.std
+        gaps = gaps / task.std
     require(
-        gap <= TOLERANCE * max(1, np.abs(expected.logits).max()),
-        f"the exported model's logits differ from predict's by {gap:.2g}, so it was not kept",
+        gaps.max() <= TOLERANCE * max(1, np.abs(sizes).max()),
+        f"the exported model's {what} differ from predict's by {gaps.max():.2g}{unit}, "
+        "so it was not kept",
     )
-    same = sum(logits.argmax(1) == expected.logits.argmax(1))
-    return (
-        f"checked from file to label: {same} of {len(logits)} as predict, logits within {gap:.1g}"
-    )
+    agreement = _agreement(outputs, metadata, expected)
+    return f"checked from file to answer: {agreement}, {what} within {gaps.max():.1g}{unit}"
 
 
 def check_int8(
     model: Model, metadata: dict[str, Any], source: Source, expected: Predictions
 ) -> str:
-    """Rounding may tip close calls, so the limit is on how far the probabilities move."""
-    ours = replace(expected, logits=_logits(model, metadata, source.paths))
-    moved = np.abs(ours.probabilities - expected.probabilities).sum(1).mean() / 2
-    same = sum(ours.logits.argmax(1) == expected.logits.argmax(1))
-    verdict = f"{same} of {len(ours.ids)} as predict, probabilities moved by {moved:.3f} on average"
+    """The limit is on how far an image's probabilities or numbers move, on average."""
+    outputs, task = _outputs(model, metadata, source.paths), expected.task
+    moves = np.abs(task.values(outputs) - expected.values)
+    # Tags and columns count by the one that moves most, so that many quiet ones cannot hide it.
+    if isinstance(task, Regression):
+        moved = (moves / task.std).max(1).mean()
+        text = f"numbers moved by {moved:.3f} standard deviations"
+    else:
+        moved = (moves.max(1) if isinstance(task, Multilabel) else moves.sum(1) / 2).mean()
+        text = f"probabilities moved by {moved:.3f}"
+    verdict = f"{_agreement(outputs, metadata, expected)}, {text} on average"
     require(
         moved <= INT8_TOLERANCE,
         f"the 8-bit model is too far off ({verdict}), so it was not kept: export without --int8",
     )
-    return f"checked from file to label: {verdict}"
+    return f"checked from file to answer: {verdict}"
