@@ -226,7 +226,7 @@ def _confirm(pixels: Any, candidates: np.ndarray, turn: bool) -> list[Pair]:
 
 
 def _no_cell_stands_out(thumbnails: np.ndarray) -> np.ndarray:
-    """For pairs [2, M, ...]: no cell differs by more than the noise plus a fraction of the range."""
+    """For pairs [2, M, ...]: no cell differs by more than the noise plus a part of the range."""
     cells = thumbnails.reshape(*thumbnails.shape[:2], -1)
     gaps, span = np.abs(cells[0] - cells[1]), np.ptp(cells, axis=2).max(0)
     return gaps.max(1) < 6 * np.median(gaps, axis=1) + 0.07 * span
