@@ -156,7 +156,7 @@ class Experiment:
             digests = [file_digest(images.paths[row]) for row in rows]
             predictions[name] = replace(images.predictions(outputs, rows), digests=digests)
         targets = {name: images.targets[rows] for name, rows in split.named().items()}
-        results = Results.of(state, self.task, targets, predictions)
+        results = Results.of(state, targets, predictions)
         if self.loader.runtime.is_main and results.shown:
             shown = results.predictions[results.shown]
             results.mistakes = find_mistakes(model, images, self.loader, shown)

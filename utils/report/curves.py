@@ -46,6 +46,8 @@ def training_section(histories: Sequence[History], summary: Mapping[str, Any]) -
         any(_was_validated(*pair) for pair in zip(histories, best, strict=False))
         and "A ring marks the epoch whose weights were kept.",
         "Training metrics include any augmentation.",
+        summary.get("rule")
+        and "The decision rule was fitted afterwards, so final scores may differ.",
     ]
     return section("Training", html.charts(charts), note(" ".join(r for r in remarks if r)))
 

@@ -60,11 +60,13 @@ def mistakes_section(mistakes: Sequence[Mistake], predictions: Predictions) -> H
     if isinstance(predictions.task, Regression):
         title, text = "Worst errors", "The largest errors, in standard deviations, come first."
     else:
-        fault = "a wrong tag" if isinstance(predictions.task, Multilabel) else "the wrong class"
+        fault, subject = "the wrong class", "the predicted class"
+        if isinstance(predictions.task, Multilabel):
+            fault, subject = "a wrong tag", "the first wrong tag"
         title = "Worst mistakes"
         text = (
             f"{is_wrong(predictions).sum():,} of {len(ids):,} images got {fault}. The surest "
-            "mistakes come first, each beside a map of where the model looked. Where the "
+            f"mistakes come first, each beside a map of the evidence for {subject}. Where the "
             f"prediction beats the label by {LABEL_ERROR_MARGIN:.0%} or more, check the label."
         )
     cards = html.cards(_card(pictured[ids[row]], predictions, row) for row in rows)

@@ -11,7 +11,6 @@ from ..evaluation.metrics import describe_scores
 from ..evaluation.predictions import Predictions, blend, concatenate
 from ..run import LABEL_ISSUES, REPORT, SUMMARY, Run
 from ..spreadsheet import write_csv
-from ..tasks import Task
 from ..training.state import Record, TrainState
 from ..training.tensorboard import TensorBoardLogger
 from .classification import classification_report
@@ -44,7 +43,6 @@ class Results:
     def of(
         cls,
         state: TrainState,
-        task: Task,
         targets: dict[str, np.ndarray],
         predictions: dict[str, Predictions],
     ) -> Self:

@@ -7,12 +7,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..evaluation.predictions import CHUNK_ROWS, Predictions
+from ..evaluation.predictions import Predictions
+
+CHUNK_VALUES = 2**19
 
 
 def _in_chunks(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
-    starts = range(0, len(arrays[0]), CHUNK_ROWS)
-    return np.concatenate([function(*(a[at : at + CHUNK_ROWS] for a in arrays)) for at in starts])
+    """The result is allocated first: a small array kept from each chunk would fragment the heap."""
+    result, step = np.empty(len(arrays[0])), max(1, CHUNK_VALUES // arrays[0].shape[1])
+    for at in range(0, len(result), step):
+        result[at : at + step] = function(*(array[at : at + step] for array in arrays))
+    return result
 
 
 def doubts(predictions: Predictions) -> np.ndarray:

@@ -11,7 +11,7 @@ from .figures import figure_png, keyed_name
 from .html import Html, chart, note, section, table
 from .score_figures import calibration_figure, score_charts, weakest_first
 
-# For the metrics that may cost a rare class its place, those that would count it for more.
+# What to try when a run with one of these metrics never finds a rare class.
 FAIRER_METRICS = {
     "accuracy": "balanced-accuracy or macro-f1",
     "f1": "balanced-accuracy or macro-f1",
@@ -48,8 +48,8 @@ def score_sections(predictions: Predictions, split_title: str) -> Html:
         return html.columns(section(title, html.charts(charts.values()), scores), confusion)
     if isinstance(task, Multilabel):
         remark = note(
-            "A tag is given when its probability is over the threshold. Fitted thresholds are "
-            "never scored on the images that fitted them."
+            "A tag is given when its probability is over the threshold. Validation scores each "
+            "fifth of its images with thresholds that were fitted on the other four."
         )
         scores = section(f"Scores per tag: {split_title}", _class_table(predictions), remark)
         return html.columns(scores, section(f"Precision and recall: {split_title}", charts["tags"]))
