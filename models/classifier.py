@@ -52,7 +52,7 @@ class Ensemble(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         images = resize(images, self.size)
         outputs = torch.stack([member(images) for member in self.members]).mean(0)
-        return self.task.logits(outputs).float()
+        return self.task.logits(outputs)
 
 
 class Classifier(StoredModel):

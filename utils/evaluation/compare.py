@@ -11,7 +11,7 @@ from ..errors import UserError, require
 from ..options import Options, option
 from ..run import Run, common_task
 from .blends import Blend, cross_fitted_blend, fit_weights, identity
-from .metrics import METRICS, merit
+from .metrics import METRICS, format_number, merit
 from .predictions import Predictions, blend
 
 RESAMPLES = 100  # enough for a standard error; percentiles would need ten times as many
@@ -149,19 +149,19 @@ def compare_runs(
 
 
 def describe_comparison(result: dict[str, Any]) -> str:
-    width, metric = max(map(len, result["table"])), result["metric"]
-    title = metric.replace("_", "-")
-    lines = [
-        f"{'':{width}}  loss    {title:>{len(title) + 4}}  95% interval    gain     95% interval"
-    ]
+    metric = result["metric"]
+    rows = [["", "loss", metric.replace("_", "-"), "95% interval", "gain", "95% interval", ""]]
     for name, row in result["table"].items():
-        (low, high), (least, most) = row[f"{metric}_interval"], row["gain_interval"]
+        least, most = row["gain_interval"]
         verdict = "better" if least > 0 else "worse" if most < 0 else "within noise"
-        gain = f"{row['gain']:+.4f}  {least:+.4f} {most:+.4f}  {verdict}"
-        lines.append(
-            f"{name:{width}}  {row['loss']:.4f}  {row.get(metric, np.nan):{len(title) + 4}.4f}  "
-            f"{low:.4f} {high:.4f}   {'reference' if name == result['reference'] else gain}"
+        score = [[row["loss"]], [row.get(metric, np.nan)], row[f"{metric}_interval"]]
+        cells = [" to ".join(map(format_number, n)) for n in (*score, [row["gain"]], [least, most])]
+        is_reference = name == result["reference"]
+        rows.append(
+            [name, *cells[:3], *(["", "", "reference"] if is_reference else [*cells[3:], verdict])]
         )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     weights = ", ".join(f"{weight:.2f}" for weight in result["weights"])
     lines.append(
         f"{result['rows']} held-out rows. No row is scored by anything that it helped to fit."

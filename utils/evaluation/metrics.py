@@ -3,6 +3,7 @@
 Both libraries take a second to import, so they are imported on first use.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -116,5 +117,14 @@ def class_scores(targets: np.ndarray, decisions: np.ndarray, classes: int) -> di
     return scores | {"support": scores["support"].astype(int)}
 
 
+def format_number(value: float) -> str:
+    """Four decimals suit a score. Errors in the user's units may be of any size."""
+    if math.isnan(value):
+        return "undefined"
+    if abs(value) >= 100:
+        return f"{value:,.2f}"
+    return f"{value:.3g}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
+
+
 def describe_scores(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in scores.items())
+    return "  ".join(f"{k.replace('_', ' ')} {format_number(v)}" for k, v in scores.items())

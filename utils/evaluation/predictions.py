@@ -74,8 +74,8 @@ class Predictions:
         task, names = self.task, self.task.metrics(every)
         # In chunks and without `values`, since with thousands of classes a copy takes gigabytes.
         chunks = (torch.from_numpy(a).split(CHUNK_ROWS) for a in (self.logits, self.targets))
-        losses = [task.loss(logits.double(), part) for logits, part in zip(*chunks, strict=True)]
-        scores = {"loss": float(torch.cat(losses).mean())} | {n: self.score(n) for n in names}
+        loss = sum(float(task.loss(a.double(), b).sum()) for a, b in zip(*chunks, strict=True))
+        scores = {"loss": loss / len(self.logits)} | {name: self.score(name) for name in names}
         return {name: value for name, value in scores.items() if not math.isnan(value)}
 
     def guesses(self, metric: str) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..evaluation.metrics import format_number
 from ..evaluation.predictions import Predictions
 from ..tasks import Multiclass, Regression, Task
 from . import html
@@ -53,7 +54,7 @@ def classification_report(
 
 def format_score(metric: str, value: float) -> str:
     is_percentage = metric.endswith("accuracy") and not np.isnan(value)
-    return f"{value:.2%}" if is_percentage else html.number(value)
+    return f"{value:.2%}" if is_percentage else format_number(value)
 
 
 def describe_outputs(task: Task) -> str:

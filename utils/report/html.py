@@ -3,12 +3,13 @@
 import base64
 import html
 import io
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 
 import numpy as np
 from PIL import Image
+
+from ..evaluation.metrics import format_number
 
 CSS = """
 * { box-sizing: border-box }
@@ -105,18 +106,9 @@ def table(
     return join(part(rows[:most]), folded(f"{len(rest):,} more", part(rest)) if rest else "")
 
 
-def number(value: float) -> str:
-    """Four decimals suit a score. Errors in the user's units may be of any size."""
-    if math.isnan(value):
-        return "undefined"
-    if abs(value) >= 100:
-        return f"{value:,.2f}"
-    return f"{value:.3g}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
-
-
 def _cell(value: object, digits: str) -> object:
     if isinstance(value, float | np.floating):
-        return format(value, digits) if digits else number(float(value))
+        return format(value, digits) if digits else format_number(float(value))
     return f"{value:,}" if isinstance(value, int | np.integer) else value
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import some_of
+from ..evaluation.metrics import format_number
 from ..evaluation.predictions import Predictions
 from ..run import LABEL_ISSUES
 from ..tasks import Multilabel, Regression
@@ -94,7 +95,7 @@ def _caption(predictions: Predictions, row: int) -> tuple[list[Html], float]:
         return html.join(role, tag("b", task.classes[k]), f" ({values[k]:.0%})")
 
     if isinstance(task, Regression):
-        texts = {k: f" is {target[k]:,.7g}, predicted {html.number(values[k])}" for k in wrong}
+        texts = {k: f" is {target[k]:,.7g}, predicted {format_number(values[k])}" for k in wrong}
         return [html.join(tag("b", task.classes[k]), text) for k, text in texts.items()], 0
     if isinstance(task, Multilabel):
         tags = some_of(task.labels(target[None])[0], 8) or "no tag"
