@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbones.base import Layout
+from .backbones.pooling import guard_average_pools
 
 
 def drop_patches(tokens: Tensor, fraction: float, prefix: int) -> Tensor:
@@ -34,8 +35,9 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.groups = nn.ModuleDict(groups)
+        guard_average_pools(self.groups)
         self.frozen: set[str] = set()
-        self.patch_drop = 0.0  # of a transformer's patches, left out of its trained blocks
+        self.patch_drop = 0.0  # the fraction of a ViT's patches that its trained blocks skip
         self.layout: Layout = "NCHW"  # of the backbone's output before `pool`; never NHWC
         self.prefix_tokens = 0  # the class and register tokens, which come before the patches
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))

@@ -44,7 +44,7 @@ def family(
 
 
 def dinov2_row(name: str, width: int, depth: int, lr: float) -> Arch:
-    """The last three blocks are tuned."""
+    """The default recipe tunes the last three blocks."""
     builder, weights = partial(dinov2, width, depth), f"hf:facebook/dinov2-{name}"
     return Arch(
         builder, weights, lr=lr, scratch_lr=3e-4, multiple=PATCH, min_size=PATCH, frozen=depth - 2

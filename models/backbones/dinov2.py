@@ -57,7 +57,7 @@ class Block(nn.Module):
         self.fc1 = TokenLinear(width, 4 * width)
         self.fc2 = TokenLinear(4 * width, width)
         self.scale2 = nn.Parameter(torch.ones(width))
-        self.class_only = False  # The patches are then read but not updated: a quarter of the work.
+        self.class_only = False  # If set, only the class token is updated: a quarter of the work.
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, -1, HEAD_WIDTH))

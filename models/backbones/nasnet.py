@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .base import Backbone, State, chain, pooled, rename
-from .separable import Halve, Pointwise, Pool, batch_norm, projection, separable
+from .separable import Halve, Pointwise, batch_norm, pool, projection, separable
 
 OLD, NEW = 0, 1  # a cell's two inputs; its blocks' results follow as states 2 to 6
 STEM_WIDTH = 96
@@ -53,14 +53,20 @@ NASNET_REDUCTION = Wiring(
 )
 
 
+def opening(kind: str, stride: int) -> str:
+    """An operation's first step, which has no weights: relu, max, avg or same."""
+    return "relu" if kind.startswith("sep") or (kind == "same" and stride > 1) else kind
+
+
 def operation(kind: str, inputs: int, width: int, stride: int) -> nn.Module:
+    """The layers that follow the operation's `opening`."""
     if kind.startswith("sep"):
         return separable(inputs, width, int(kind[-1]), stride)
-    if kind == "same":
-        return nn.Identity() if stride == 1 else projection(inputs, width, stride)
+    if kind == "same" and stride > 1:
+        return chain(conv=Pointwise(inputs, width, stride), bn=batch_norm(width))
     if inputs == width:
-        return Pool(kind, stride)
-    return chain(pool=Pool(kind, stride), conv=Pointwise(inputs, width), bn=batch_norm(width))
+        return nn.Identity()
+    return chain(conv=Pointwise(inputs, width), bn=batch_norm(width))
 
 
 class Cell(nn.Module):
@@ -70,7 +76,7 @@ class Cell(nn.Module):
         self, wiring: Wiring, old: nn.Module | None, inputs: int, width: int, stride: int
     ) -> None:
         super().__init__()
-        self.wiring = wiring
+        self.wiring, self.stride = wiring, stride
         self.old = old or nn.Identity()
         self.new = projection(inputs, width)
 
@@ -83,8 +89,20 @@ class Cell(nn.Module):
 
     def forward(self, old: Tensor, new: Tensor) -> Tensor:
         states = [self.old(old), self.new(new)]
-        for i, (_, left, _, right) in enumerate(self.wiring.blocks):
-            states.append(self.left[i](states[left]) + self.right[i](states[right]))
+        # Each state's ReLU and pools are computed once, and so saved for backward once.
+        opened: dict[tuple[str, int], Tensor] = {}
+
+        def start(kind: str, state: int) -> Tensor:
+            stride = self.stride if state in (OLD, NEW) else 1
+            step, x = opening(kind, stride), states[state]
+            if step == "same":
+                return x
+            if (step, state) not in opened:
+                opened[step, state] = x.relu() if step == "relu" else pool(x, step, stride)
+            return opened[step, state]
+
+        for block, left, right in zip(self.wiring.blocks, self.left, self.right, strict=True):
+            states.append(left(start(*block[:2])) + right(start(*block[2:])))
         return torch.cat([states[i] for i in self.wiring.outputs], dim=1)
 
 
@@ -132,7 +150,7 @@ def network(
     groups["stem"] = chain(conv=conv, bn=batch_norm(STEM_WIDTH), cells=rows["stem"])
     groups["stage3"].add_module("relu", nn.ReLU())
 
-    # The published files number the cells in running order. NASNet's numbers its reductions apart.
+    # The published files number the cells in running order. NASNet's count reduction cells apart.
     prefixes = ("cell_stem", "reduction_cell", "cell")
     places: dict[str, list[str]] = {prefix: [] for prefix in prefixes}
     for name, cells in plan.items():

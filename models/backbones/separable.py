@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .base import chain
+from .pooling import safe_to_pool
 
 # On a CPU, the convolution kernels are much slower than a matrix product for maps of up
 # to this many pixels. Small images spend nearly all their time on such maps.
@@ -77,36 +78,30 @@ def taps(side: int, kernel: int, stride: int) -> Tensor:
     return offsets == torch.arange(kernel)[:, None, None]
 
 
-class Pool(nn.Module):
-    """3 x 3 max or average pooling, in which the padding does not count."""
+def pool(x: Tensor, kind: str, stride: int) -> Tensor:
+    """3 x 3 "max" or "avg" pooling, in which the padding does not count."""
+    if x.shape[2] == x.shape[3] == 1:
+        return x
+    if kind == "max":
+        x, padding = pad_same(x, 3, stride, -math.inf)
+        return F.max_pool2d(x, 3, stride, padding)
+    if stride == 1:
+        return F.avg_pool2d(safe_to_pool(x), 3, 1, 1, count_include_pad=False)
 
-    def __init__(self, kind: str, stride: int) -> None:
-        super().__init__()
-        self.kind, self.stride = kind, stride
+    def average(x: Tensor) -> Tensor:
+        x, padding = pad_same(x, 3, stride)
+        return F.avg_pool2d(safe_to_pool(x) if any(padding) else x, 3, stride, padding)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.shape[2] == x.shape[3] == 1:
-            return x
-        if self.kind == "max":
-            x, padding = pad_same(x, 3, self.stride, -math.inf)
-            return F.max_pool2d(x, 3, self.stride, padding)
-        if self.stride == 1:
-            return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
-        return self.average(x) / self.average(torch.ones_like(x[:1, :1]))
-
-    def average(self, x: Tensor) -> Tensor:
-        x, padding = pad_same(x, 3, self.stride)
-        return F.avg_pool2d(x, 3, self.stride, padding)
+    return average(x) / average(torch.ones_like(x[:1, :1]))
 
 
-def projection(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    return chain(relu=nn.ReLU(), conv=Pointwise(inputs, outputs, stride), bn=batch_norm(outputs))
+def projection(inputs: int, outputs: int) -> nn.Module:
+    return chain(relu=nn.ReLU(), conv=Pointwise(inputs, outputs), bn=batch_norm(outputs))
 
 
 def separable(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
-    """The papers' "separable convolution", which is applied twice."""
+    """The papers' "separable convolution", applied twice. The caller applies the first ReLU."""
     return chain(
-        relu1=nn.ReLU(),
         depthwise1=Depthwise(inputs, kernel, stride),
         pointwise1=Pointwise(inputs, outputs),
         bn1=batch_norm(outputs),

@@ -6,9 +6,9 @@ from .base import Backbone, average_pool, chain
 
 
 def rivers_cnn() -> Backbone:
-    """The rivers report's layers, at widths chosen to be cheap.
+    """The rivers recipe's layers, at widths chosen to be cheap.
 
-    BatchNorm is our addition: without it, the report's rate of 0.01 stalls near 96%.
+    BatchNorm is our addition: without it, the recipe's lr of 0.01 stalls near 96%.
     """
 
     def stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:

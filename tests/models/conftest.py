@@ -47,7 +47,7 @@ def ours_from(tmp_path):
 def assert_same():
     @torch.no_grad()
     def check(model, reference, size):
-        """The model's body against `reference`, which takes normalised images."""
+        """The model's backbone against `reference`, which takes normalised images."""
         images = torch.rand(2, 3, *size)
         images[1] *= torch.linspace(0, 1, size[1])
         expected = reference((images - model.mean) / model.std)

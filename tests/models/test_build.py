@@ -83,7 +83,7 @@ def test_fewer_bands_keep_the_response_to_grey(bands, pretrained):
     assert build_model(pretrained, 2, bands).mean.shape == (bands, 1, 1)
 
 
-def test_rivers_cnn_learns_a_faint_fourth_band_at_the_reports_rate():
+def test_rivers_cnn_learns_a_faint_fourth_band_at_the_recipes_lr():
     model = build_model(ModelOptions("rivers_cnn"), 1, bands=4)
     optimiser = torch.optim.AdamW(model.parameters(), 0.01)
 
