@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbones.base import Layout
-from .backbones.pooling import guard_average_pools
+from .backbones.workarounds import avoid_faulty_kernels
 
 
 def drop_patches(tokens: Tensor, fraction: float, prefix: int) -> Tensor:
@@ -35,7 +35,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.groups = nn.ModuleDict(groups)
-        guard_average_pools(self.groups)
+        avoid_faulty_kernels(self.groups)
         self.frozen: set[str] = set()
         self.patch_drop = 0.0  # the fraction of a ViT's patches that its trained blocks skip
         self.layout: Layout = "NCHW"  # of the backbone's output before `pool`; never NHWC

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .base import chain
-from .pooling import safe_to_pool
+from .workarounds import safe_to_pool
 
 # On a CPU, the convolution kernels are much slower than a matrix product for maps of up
 # to this many pixels. Small images spend nearly all their time on such maps.

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.inception import InceptionA, InceptionC, InceptionE
 from torchvision.models.maxvit import MBConv
 
-from podium.models.backbones import nasnet, pooling
+from podium.models.backbones import nasnet, workarounds
 from podium.models.backbones.inception_resnet import MIXED, Branches
 from podium.models.network import Network
 
@@ -64,7 +64,7 @@ def test_no_padded_pool_is_channels_last_off_the_cpu(name, monkeypatch):
     expected = stem_gradient(model, images)
     with FaultyKernel():
         assert stem_gradient(model, images).isnan().any(), "this block shows nothing"
-        monkeypatch.setattr(pooling, "SAFE_DEVICES", ())
+        monkeypatch.setattr(workarounds, "SAFE_POOL_DEVICES", ())
         guarded = stem_gradient(model, images)
     torch.testing.assert_close(guarded, expected)
 
@@ -75,3 +75,14 @@ def test_cuda_gives_the_cpus_gradients(name):
     model, images = network_and_images(name)
     expected = stem_gradient(model, images)
     assert (stem_gradient(model, images, "cuda") - expected).norm() < 1e-6 * expected.norm()
+
+
+@pytest.mark.parametrize("bands", [3, 4])
+def test_a_narrow_strided_pointwise_convolution_runs_at_stride_one(bands):
+    conv, images = nn.Conv2d(bands, 48, 1, stride=2), torch.randn(3, bands, 51, 70)
+    reference = copy.deepcopy(conv).double()
+    model = Network({"stem": conv}, [0.0] * bands, [1.0] * bands)
+    assert conv.stride == (1, 1)  # Otherwise the next lines could crash the process.
+    gradient = stem_gradient(model, images)
+    reference(images.double()).square().sum().backward()
+    assert (gradient - reference.weight.grad).norm() < 1e-4 * gradient.norm()
