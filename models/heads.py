@@ -6,6 +6,16 @@ from torch import Tensor, nn
 from .backbones.base import chain
 
 
+class Float32Linear(nn.Linear):
+    """An output layer that AMP leaves alone: bf16 has too few values to rank scores by."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 class AverageAndMax(nn.Module):
     """A map [B, C, H, W] or tokens [B, prefix + patches, C] -> [B, 2C]."""
 
@@ -19,7 +29,7 @@ class AverageAndMax(nn.Module):
 
 
 def linear_head(features: int, outputs: int, dropout: float) -> nn.Module:
-    return chain(dropout=nn.Dropout(dropout), out=nn.Linear(features, outputs))
+    return chain(dropout=nn.Dropout(dropout), out=Float32Linear(features, outputs))
 
 
 def zeroed_head(features: int, outputs: int, dropout: float) -> nn.Module:
@@ -39,7 +49,7 @@ def mlp_head(features: int, outputs: int, dropout: float) -> nn.Module:
         if number <= 3:
             layers[f"prelu{number}"] = nn.PReLU()
         features = width
-    return chain(**layers, dropout=nn.Dropout(dropout), out=nn.Linear(features, outputs))
+    return chain(**layers, dropout=nn.Dropout(dropout), out=Float32Linear(features, outputs))
 
 
 def concat_head(features: int, outputs: int, dropout: float) -> nn.Module:
@@ -52,7 +62,7 @@ def concat_head(features: int, outputs: int, dropout: float) -> nn.Module:
         relu=nn.ReLU(),
         bn2=nn.BatchNorm1d(512),
         dropout2=nn.Dropout(dropout),
-        out=nn.Linear(512, outputs),
+        out=Float32Linear(512, outputs),
     )
 
 
