@@ -13,6 +13,7 @@ from typing import Any, Literal
 from .main import COMMANDS
 from .models.classifier import Classifier
 from .models.detection.stored import Detected, StoredDetector
+from .utils.devices import DeviceName
 from .utils.distributed import DeviceOptions, local_runtime, open_runtime
 from .utils.errors import UserError
 from .utils.evaluation.predictions import Predictions
@@ -41,7 +42,7 @@ def train_detector(*, verbose: bool = True, **options: Any) -> StoredDetector:
 
 
 def load(
-    run: str | PathLike[str], device: Literal["cpu", "cuda"] | None = None, amp: bool | None = None
+    run: str | PathLike[str], device: DeviceName | None = None, amp: bool | None = None
 ) -> Classifier | StoredDetector:
     """A stored run, with its weights in memory."""
     runtime = replace(local_runtime(DeviceOptions(device, amp)), verbose=False)
@@ -61,4 +62,4 @@ def _run(name: str, options: dict[str, Any], verbose: bool) -> Run:
     # Training seeds torch's generators, which the caller gets back as they were.
     with open_runtime(DeviceOptions.of(typed)) as runtime, runtime.seeded(0):
         run = command(typed, replace(runtime, verbose=verbose))
-    return Run(run.folder, replace(runtime, rank=0, local_rank=0, world_size=1, verbose=False))
+    return Run(run.folder, replace(runtime.alone(), verbose=False))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..data.loader import Loader
 
-BATCH_SIZES = {"cpu": 16, "cuda": 64}  # On a CPU, more would take memory and gain no speed.
+# On a CPU, more would take memory and gain no speed.
+BATCH_SIZES = {"cpu": 16, "cuda": 64, "mps": 32}
 
 
 @torch.no_grad()

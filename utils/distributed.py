@@ -2,12 +2,13 @@
 
 import gc
 import os
+import socket
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,18 +20,19 @@ import torch.distributed.nn
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .errors import UserError, require
+from .devices import DeviceName, find_device
+from .errors import UserError
 from .options import Options, option
 
 Result = TypeVar("Result")
-# Ranks wait this long while one of them decodes a large data set.
-TIMEOUT = timedelta(hours=12)
+# A hung rank holds every GPU, so ranks give up soon, unless they wait for work such as decoding.
+TIMEOUT, LONG_TIMEOUT = timedelta(minutes=10), timedelta(hours=12)
 
 
 @dataclass(frozen=True)
 class DeviceOptions(Options):
-    device: Literal["cpu", "cuda"] | None = option(None, "default: cuda where there is one")
-    amp: bool | None = option(None, "mixed precision (default: on for GPUs, off for CPUs)")
+    device: DeviceName | None = option(None, "default: cuda where there is one, otherwise cpu")
+    amp: bool | None = option(None, "mixed precision (default: on for cuda, otherwise off)")
     compile: bool = option(False, "train through torch.compile, which only long runs repay")
 
 
@@ -45,13 +47,26 @@ class Runtime:
     world_size: int = 1
     compile: bool = False
     verbose: bool = True
+    # Under torchrun, the process groups for long waits: "all" ranks, and this "machine"'s.
+    groups: dict[str, dist.ProcessGroup] = field(default_factory=dict, compare=False)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """This rank's number among its machine's ranks, and how many those are."""
+        group = self.groups.get("machine")
+        return (group.rank(), group.size()) if group else (0, 1)
+
+    def alone(self) -> Self:
+        """The same device, for work that the other ranks take no part in."""
+        return replace(self, rank=0, local_rank=0, world_size=1, groups={})
+
     def describe(self) -> str:
-        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        kind = self.device.type
+        name = torch.cuda.get_device_name(self.device) if kind == "cuda" else kind.upper()
         return (
             f"{self.world_size} x {name} in {str(self.amp or torch.float32).removeprefix('torch.')}"
         )
@@ -91,6 +106,8 @@ class Runtime:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -102,18 +119,21 @@ class Runtime:
     def send(self, array: np.ndarray) -> Tensor:
         """Copy to the device without waiting for the work queued on it."""
         tensor = torch.from_numpy(array)
-        if self.device.type == "cpu":
-            return tensor
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """DDP synchronises only what is trainable when it wraps, so wrap again at each stage."""
         if self.compile:
             model = cast(nn.Module, torch.compile(model))
-        if self.world_size == 1:
+        if not self.groups:
             return model
         ids = [self.device] if self.device.type == "cuda" else None
-        return nn.parallel.DistributedDataParallel(model, ids, gradient_as_bucket_view=True)
+        wrapped = nn.parallel.DistributedDataParallel(model, ids, gradient_as_bucket_view=True)
+        # Training does not read BatchNorm's statistics, so they are sent only after each epoch.
+        wrapped.broadcast_buffers = False
+        return wrapped
 
     def sync_gradients(self, model: nn.Module, now: bool) -> AbstractContextManager:
         """While gradients accumulate, ranks exchange them only after the last batch."""
@@ -122,7 +142,7 @@ class Runtime:
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         """Give every rank the main rank's BatchNorm statistics, which are the ones saved."""
-        if self.world_size > 1:
+        if self.groups:
             for buffer in model.buffers():
                 dist.broadcast(buffer, 0)
 
@@ -147,7 +167,9 @@ class Runtime:
         return bool(count)
 
     def barrier(self) -> None:
-        self.any(False)
+        """Wait for every rank, even for hours."""
+        if self.groups:
+            dist.all_reduce(torch.zeros(1), group=self.groups["all"])
 
     def main_process_first(self, work: Callable[[], Result]) -> Result:
         """The first rank of each machine does the work and fills a cache, before the others."""
@@ -162,37 +184,60 @@ class Runtime:
         self.barrier()
         return result
 
+    # A machine's ranks share long work by the next three methods. Machines may then be hours
+    # apart, so all ranks meet at a `barrier` afterwards.
+
+    def share(self, items: Sequence[Result]) -> Sequence[Result]:
+        """This rank's part of its machine's work."""
+        index, count = self.place
+        return items[index::count]
+
+    def gather_here(self, value: Result) -> list[Result]:
+        """The value of each of this machine's ranks."""
+        values = [value] * self.place[1]
+        if len(values) > 1:
+            dist.all_gather_object(values, value, self.groups["machine"])
+        return values
+
+    def once_here(self, work: Callable[[], Result]) -> Result:
+        """The machine's first rank does the work, and its other ranks get the result."""
+        return cast(Result, self.gather_here(None if self.place[0] else work())[0])
+
 
 def local_runtime(options: DeviceOptions, local_rank: int = 0, ranks: int = 1) -> Runtime:
     """The device and the precision of one of a machine's `ranks`."""
-    on_gpu = options.device == "cuda" or (options.device is None and torch.cuda.is_available())
-    device, half = torch.device("cpu"), torch.bfloat16
-    if on_gpu:
-        gpus = torch.cuda.device_count()
-        require(
-            ranks <= gpus,
-            f"{ranks} GPU(s) needed and {gpus} found: lower --nproc_per_node, or pass --device cpu",
-        )
-        device = torch.device("cuda", local_rank)
-        if not torch.cuda.is_bf16_supported(including_emulation=False):
-            half = torch.float16
-    amp = on_gpu if options.amp is None else options.amp
+    device, half = find_device(options.device, local_rank, ranks), torch.bfloat16
+    if on_cuda := device.type == "cuda":
+        with torch.cuda.device(device):
+            if not torch.cuda.is_bf16_supported(including_emulation=False):
+                half = torch.float16
+    amp = on_cuda if options.amp is None else options.amp
     return Runtime(device, half if amp else None, local_rank=local_rank, compile=options.compile)
+
+
+def _join(runtime: Runtime) -> None:
+    backend = "cpu:gloo,cuda:nccl" if runtime.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=TIMEOUT)
+    machines = runtime.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
+    ranks = [[r for r, m in enumerate(machines) if m == each] for each in dict.fromkeys(machines)]
+    runtime.groups["all"] = dist.new_group(timeout=LONG_TIMEOUT, backend="gloo")
+    runtime.groups["machine"], _ = dist.new_subgroups_by_enumeration(ranks, LONG_TIMEOUT, "gloo")
 
 
 @contextmanager
 def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
-    """Joins the other ranks, if torchrun started any."""
+    """Under torchrun, joins the process group. One rank then runs the same code as many do."""
     rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
     world_size, ranks = (int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     runtime = replace(local_runtime(options, local_rank, ranks), rank=rank, world_size=world_size)
-    if on_gpu := runtime.device.type == "cuda":
+    if runtime.device.type == "cuda":
         torch.cuda.set_device(runtime.device)
         torch.backends.cudnn.benchmark = True
-    if world_size > 1:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=TIMEOUT)
+    if world_size > 1 or (dist.is_torchelastic_launched() and runtime.device.type != "mps"):
+        _join(runtime)
     yield runtime
-    if world_size > 1:  # This is skipped after an error, when the other ranks may never arrive.
+    if runtime.groups:  # This is skipped after an error, when the other ranks may never arrive.
         runtime.barrier()
+        runtime.groups.clear()
         gc.collect()  # DDP wrappers hold the group too.
         dist.destroy_process_group()

@@ -20,7 +20,9 @@ def chance(probability: float, count: int) -> Tensor:
 
 def send(values: Tensor, images: Tensor) -> Tensor:
     """`values` on the device of `images`, without waiting for it."""
-    return (values.pin_memory() if images.is_cuda else values).to(images.device, non_blocking=True)
+    if images.is_cuda:
+        return values.pin_memory().to(images.device, non_blocking=True)
+    return values.to(images.device)
 
 
 def take(images: Tensor, rows: Tensor) -> Tensor:
