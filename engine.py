@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from .data.cache import NoRoom
 from .data.epoch import Epoch
 from .data.loader import Loader
+from .models.fitting import fit_to_memory
 from .models.fuse import fuse_conv_bn
 from .models.inference import infer
 from .models.network import Network
-from .utils.distributed import Runtime
 from .utils.interrupts import interrupts
 from .utils.run import Run
 from .utils.training.checkpoint import Checkpoint
@@ -49,7 +49,8 @@ def train_one_epoch(
         with runtime.sync_gradients(model, batch.ends_step):
             with runtime.autocast():
                 outputs = model(batch.inputs, *batch.context, start=batches.first_group)
-            losses = criterion(outputs.float(), batch.targets)  # a value for each image
+            outputs = outputs[: len(batch.targets)].float()  # without a GPU's padding
+            losses = criterion(outputs, batch.targets)  # a value for each image
             optimizer.backward(losses["loss"].sum() * batch.weight)
         meter.update(batch.positions, losses)
         if batch.ends_step:
@@ -95,7 +96,7 @@ def fit_stage(
         runtime.seed(state.seed)
         samples = loader.images(state.indices(stage)[:LOGGED_IMAGES], stage.augmented)
         logger.images(f"samples/{stage.name}", samples, state.total_steps + 1)
-    wrapped, optimizer = start_stage(model, stage, runtime)
+    wrapped, optimizer = start_stage(model, stage, loader, state)
     checkpoint.attach(optimizer)
     while not state.stage_is_over(stage):
         run_epoch(wrapped, optimizer, stage, loader, state, logger)
@@ -111,12 +112,12 @@ def fit_stage(
 
 
 def start_stage(
-    model: Network, stage: Stage, runtime: Runtime
+    model: Network, stage: Stage, loader: Loader, state: TrainState
 ) -> tuple[nn.Module, Optimizer[Network]]:
     model.freeze(stage.base_lrs)
-    return runtime.wrap(model), Optimizer(
-        model, stage.lr_groups(model.groups), stage.optim, runtime
-    )
+    state.pass_size = fit_to_memory(model, stage, loader, state.pass_size)
+    runtime, lr_groups = loader.runtime, stage.lr_groups(model.groups)
+    return runtime.wrap(model), Optimizer(model, lr_groups, stage.optim, runtime)
 
 
 def run_epoch(
@@ -160,7 +161,7 @@ def cache_frozen_features(
 def lr_range_test(model: Network, stage: Stage, loader: Loader, run: Run, seed: int) -> list[float]:
     """The loss of each of the stage's one-step epochs, until it blows up. No weights are kept."""
     state, losses = TrainState.at_start(seed, len(loader)), list[float]()
-    wrapped, optimizer = start_stage(model, stage, run.runtime)
+    wrapped, optimizer = start_stage(model, stage, loader, state)
     logger = TensorBoardLogger(run, 0)
     with run.runtime.bar(stage.name, stage.epochs) as bar, suppress(Diverged):
         while not state.stage_is_over(stage) and not has_blown_up(losses):

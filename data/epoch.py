@@ -1,5 +1,6 @@
 """One epoch's training batches for this rank, in the same order however often it is resumed."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,11 +23,24 @@ class Epoch:
         self.plan = plan_steps(
             len(self.indices), loader.batch_size, stage.optim.accumulate, self.runtime.world_size
         )
+        # Batches differ by one image. On a GPU, each size would be tuned and compiled anew.
+        self.pass_size = 0
+        if state.pass_size or self.runtime.device.type == "cuda":
+            largest = int(np.diff(self.plan).max())
+            self.pass_size = math.ceil(largest / math.ceil(largest / (state.pass_size or largest)))
 
     def __len__(self) -> int:
         return len(self.plan)
 
     def __iter__(self) -> Iterator[Batch]:
+        """A batch is split after it is drawn and augmented, so the step stays the same."""
+        for batch in self._batches():
+            if size := self.pass_size:
+                yield from (batch.part(at, size) for at in range(0, len(batch.targets), size))
+            else:
+                yield batch
+
+    def _batches(self) -> Iterator[Batch]:
         runtime = self.runtime
         for step in range(self.first_step, len(self)):
             if runtime.any(interrupts.requested):  # Every rank must stop after the same step.

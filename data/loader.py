@@ -34,6 +34,23 @@ class Batch(NamedTuple):
     starts_step: bool = True
     ends_step: bool = True
 
+    def part(self, start: int, size: int) -> "Batch":
+        """`size` inputs from `start` on. Past the end it repeats the first, with no targets."""
+
+        def inputs(values: Tensor) -> Tensor:
+            part = values[start : start + size]
+            return part if len(part) == size else torch.cat([part, values[: size - len(part)]])
+
+        targets, first = self.targets[start : start + size], (self.positions.start or 0) + start
+        return self._replace(
+            inputs=inputs(self.inputs),
+            targets=targets,
+            context=tuple(map(inputs, self.context)),
+            positions=slice(first, first + len(targets)),
+            starts_step=self.starts_step and start == 0,
+            ends_step=self.ends_step and start + size >= len(self.targets),
+        )
+
 
 @dataclass(frozen=True)
 class DeviceArray:
@@ -45,7 +62,7 @@ class DeviceArray:
     @cached_property
     def _resident(self) -> Tensor | None:
         device = self.runtime.device
-        if device.type == "cpu" or isinstance(self.array, Decoder):
+        if device.type != "cuda" or isinstance(self.array, Decoder):
             return None
         if self.array.nbytes > RESIDENT_FRACTION * torch.cuda.mem_get_info(device)[0]:
             return None

@@ -38,6 +38,7 @@ class TrainState:
     total_steps: int = 0
     seconds: float = 0.0  # spent on this epoch's steps
     rows: Tensor | None = None  # what this stage trains on, once chosen
+    pass_size: int = 0  # images in one forward pass, if this stage's batches do not fit in memory
     metrics: dict[str, Tensor] = field(default_factory=dict)  # of each sample of this epoch
     history: list[Record] = field(default_factory=list)
     best_epoch: int = 0  # counted from 1 over all stages
@@ -103,7 +104,7 @@ class TrainState:
         return self.epoch - since >= stage.patience
 
     def end_stage(self) -> None:
-        self.stage, self.epoch, self.rows = self.stage + 1, 0, None
+        self.stage, self.epoch, self.rows, self.pass_size = self.stage + 1, 0, None, 0
 
     def state_dict(self) -> dict[str, Any]:
         """Checkpoints call the metrics "measures"."""
