@@ -8,7 +8,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from .main import COMMANDS
 from .models.classifier import Classifier

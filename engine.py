@@ -150,11 +150,11 @@ def cache_frozen_features(
     stops = {s.cached_groups for s in stages if 0 < s.cached_groups <= stage.cached_groups}
     for stop in sorted(stops):
         compute = partial(fuse_conv_bn(model), start=loader.start, stop=stop)
-        work = partial(loader.with_features, rows, stop, model.digest(stop), compute)
         try:
-            loader = runtime.main_process_first(work)
+            loader = loader.with_features(rows, stop, model.digest(stop), compute)
         except NoRoom as error:
             runtime.log(f"note: running the frozen layers at every step, which is slower: {error}")
+    runtime.barrier()
     return loader
 
 

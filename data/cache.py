@@ -6,6 +6,7 @@ entry that is evicted while mapped stays readable until its reader ends.
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -13,10 +14,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from ..utils.distributed import Runtime
 from ..utils.errors import UserError
 from ..utils.files import PARTIAL
 
@@ -111,32 +114,129 @@ def cached_folder(key: str, needed: int, fill: Callable[[Path], None]) -> Path:
     return entry
 
 
-def cached_array(
-    key: str, needed: int, chunks: Callable[[dict[str, Any]], Iterable[np.ndarray]]
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """The chunks joined on their first axis, and the notes that `chunks` made along the way."""
+class Chunk(NamedTuple):
+    start: int  # its first row, if no earlier chunk is shorter than planned
+    rows: np.ndarray
+    note: Any = None
 
-    def fill(folder: Path) -> None:
-        notes: dict[str, Any] = {}
-        rows = 0
+
+Notes = dict[str, Any]  # stored beside an array, as JSON
+
+
+def shared_array(
+    key: str,
+    needed: int,
+    chunks: Callable[[], Iterable[Chunk]],
+    runtime: Runtime,
+    merge: Callable[[list[Any]], Notes] = lambda notes: {},
+) -> tuple[np.ndarray, Notes]:
+    """The chunks of all the machine's ranks as one array, and what `merge` makes of their notes.
+
+    Every rank must call this. The first one makes the entry, and has the others write into it.
+    If one gets NoRoom, all of them do.
+    """
+
+    def fill(draft: Path) -> None:
+        runtime.gather_here(draft)
+        _finish(draft, _write_share(draft, chunks(), runtime), merge)
+
+    outcome: Any
+    if runtime.place[0] == 0:
+        outcome = _made(key, needed, fill)
+        runtime.gather_here(outcome if isinstance(outcome, NoRoom) else str(entry_path(key)))
+    else:  # It is sent drafts to write into, and then the entry's name or the error.
+        while isinstance(outcome := runtime.gather_here(None)[0], Path):
+            with suppress(OSError):  # The first rank gets it too.
+                _write_share(outcome, chunks(), runtime)
+        if isinstance(outcome, str):
+            outcome = _read(Path(outcome)) or NoRoom(f"cannot read {outcome} (see PODIUM_CACHE)")
+    for error in filter(None, runtime.gather_here(isinstance(outcome, NoRoom) and str(outcome))):
+        raise NoRoom(error)
+    return outcome
+
+
+def cached_array(
+    key: str, needed: int, chunks: Callable[[Notes], Iterable[np.ndarray]]
+) -> tuple[np.ndarray, Notes]:
+    """One process's chunks joined on their first axis, and the notes that `chunks` made."""
+    notes: Notes = {}
+
+    def numbered() -> Iterator[Chunk]:
+        start = 0
+        for rows in chunks(notes):
+            yield Chunk(start, rows)
+            start += len(rows)
+
+    return shared_array(key, needed, numbered, Runtime(torch.device("cpu")), lambda _: notes)
+
+
+class _Written(NamedTuple):
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    note: Any
+
+
+def _write_share(draft: Path, chunks: Iterable[Chunk], runtime: Runtime) -> list[_Written]:
+    """Write this rank's chunks. Returns every rank's, in order."""
+    written: list[_Written] | OSError
+    try:
+        (draft / "array").touch()
+        written = []
         # Plain writes: a full disk under a writable map would kill the process.
-        with (folder / "array").open("wb") as file:
-            for chunk in chunks(notes):
-                file.write(chunk.tobytes())
-                rows += len(chunk)
+        with (draft / "array").open("r+b") as file:
+            for start, rows, note in chunks:
+                file.seek(start * rows.itemsize * math.prod(rows.shape[1:]))
+                file.write(rows.tobytes())
+                written.append(_Written(start, rows.shape, rows.dtype, note))
             file.flush()
             os.fsync(file.fileno())
-        layout = {"dtype": chunk.dtype.name, "shape": [rows, *chunk.shape[1:]], "notes": notes}
-        (folder / "layout.json").write_text(json.dumps(layout))
+    except OSError as error:
+        written = error
+    everyone = []
+    for share in runtime.gather_here(written):
+        if isinstance(share, OSError):
+            raise share
+        everyone += share
+    return sorted(everyone, key=lambda chunk: chunk.start)
 
-    for _ in range(2):
-        folder = cached_folder(key, needed, fill)
-        try:
-            layout = json.loads((folder / "layout.json").read_text())
-            if layout["shape"][0] == 0:  # an empty file cannot be mapped
-                return np.empty(layout["shape"], layout["dtype"]), layout["notes"]
-            array = np.memmap(folder / "array", layout["dtype"], "r", shape=tuple(layout["shape"]))
-            return np.asarray(array), layout["notes"]
-        except (OSError, ValueError):  # evicted just now, or cut short by a clean-up tool
-            shutil.rmtree(folder, ignore_errors=True)
-    raise NoRoom(f"cannot read back {folder} (see PODIUM_CACHE)")
+
+def _finish(draft: Path, chunks: list[_Written], merge: Callable[[list[Any]], Notes]) -> None:
+    """Close the gaps that short chunks left, and describe the array."""
+    dtype, row_shape, rows = chunks[0].dtype, chunks[0].shape[1:], 0
+    row_bytes = dtype.itemsize * math.prod(row_shape)
+    with (draft / "array").open("r+b") as file:
+        for start, (count, *_), _, _ in chunks:
+            if start != rows:
+                file.seek(start * row_bytes)
+                content = file.read(count * row_bytes)
+                file.seek(rows * row_bytes)
+                file.write(content)
+            rows += count
+        file.truncate(rows * row_bytes)
+        os.fsync(file.fileno())
+    notes = merge([chunk.note for chunk in chunks])
+    layout = {"dtype": dtype.name, "shape": [rows, *row_shape], "notes": notes}
+    (draft / "layout.json").write_text(json.dumps(layout))
+
+
+def _made(key: str, needed: int, fill: Callable[[Path], None]) -> tuple[np.ndarray, Notes] | NoRoom:
+    try:
+        for _ in range(2):
+            if found := _read(entry := cached_folder(key, needed, fill)):
+                return found
+            shutil.rmtree(entry, ignore_errors=True)
+    except NoRoom as error:
+        return error
+    return NoRoom(f"cannot read back {entry} (see PODIUM_CACHE)")
+
+
+def _read(entry: Path) -> tuple[np.ndarray, Notes] | None:
+    try:
+        layout = json.loads((entry / "layout.json").read_text())
+        if layout["shape"][0] == 0:  # an empty file cannot be mapped
+            return np.empty(layout["shape"], layout["dtype"]), layout["notes"]
+        array = np.memmap(entry / "array", layout["dtype"], "r", shape=tuple(layout["shape"]))
+        return np.asarray(array), layout["notes"]
+    except (OSError, ValueError):  # evicted just now, or cut short by a clean-up tool
+        return None

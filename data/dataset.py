@@ -170,7 +170,7 @@ def decode_files(
     """Name every unreadable file in one message, which is an error unless they may be skipped."""
     checks = pixel_options.mask_nodata, pixel_options.check_depth
     decoder = Decoder.for_set(paths, headers, size, options.bands, *checks)
-    pixels = runtime.main_process_first(lambda: load_pixels(decoder, runtime))
+    pixels = load_pixels(decoder, runtime)
     if problems := [*known, *pixels.problems.values()]:
         named = "".join(f"\n  {problem}" for problem in problems)
         count = f"{len(problems)} of {len(paths) + len(known)} files cannot be read"

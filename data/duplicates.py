@@ -12,7 +12,6 @@ nor a copy that lost most of its detail (a nearly uniform or a tiny image, compr
 tells that from a look-alike.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import reframed
+from .fingerprints import fingerprints
 from .thumbnails import DETAIL_SIDE, THUMBNAIL_SIDE, brightness_of, buckets, chunks, shrink, smooth
 
 TREES, BUCKET_ROWS, CANDIDATES_PER_ROW = 8, 192, 3
@@ -33,36 +33,28 @@ class Pair(NamedTuple):
     difference: float  # of fine detail: 0 when equal, about 1.4 for unrelated images
 
 
-def find_duplicates(pixels: Any, turned: bool = False) -> list[Pair]:
+def find_duplicates(
+    pixels: Any, turned: bool = False, prints: np.ndarray | None = None
+) -> list[Pair]:
     """Sorted pairs of duplicate rows in `pixels`, [N, H, W, C], which is read in chunks.
 
     A cluster of n copies gives n - 1 pairs, which `link_rows` joins: equal images form a star
     around the first of them, and a near copy is paired with an earlier one that it is close to.
     `turned` adds the copies in the other seven orientations, and the reframed ones. Stored runs
     rebuild their split from the pairs found without it, so those must never change.
+    `prints` are the rows' fingerprints, if they have been taken.
     """
-    count, height, width, _ = pixels.shape
-    cells = min(height, THUMBNAIL_SIDE), min(width, THUMBNAIL_SIDE)
-    thumbnails = np.empty((count, *cells), np.float32)
-    spans = np.empty(count, np.float32)  # each thumbnail's range, over all its bands
-    sketches = []
-    first_with_digest: dict[bytes, int] = {}
-    pairs = []
-    for rows in chunks(np.arange(count), pixels):
-        images = np.ascontiguousarray(pixels[rows])
-        small = shrink(images, THUMBNAIL_SIDE)
-        thumbnails[rows] = brightness_of(small)
-        spans[rows] = np.ptp(small, axis=(1, 2, 3))
-        if turned and min(height, width) >= reframed.SMALLEST_SIDE:
-            sketches.append(reframed.sketch(images))
-        for row, image in zip(rows.tolist(), images, strict=True):
-            first = first_with_digest.setdefault(hashlib.sha256(image).digest(), row)
-            if first != row:
-                pairs.append(Pair(first, row, True, 0.0))
+    count = pixels.shape[0]
+    if prints is None:
+        prints = fingerprints(pixels, range(count), turned)
+    thumbnails, spans = prints["thumbnail"], prints["span"]
+    _, originals, kinds = np.unique(prints["digest"], return_index=True, return_inverse=True)
+    copies = np.flatnonzero(originals[kinds] != np.arange(count)).tolist()
+    pairs = [Pair(int(originals[kinds[row]]), row, True, 0.0) for row in copies]
 
     parents = list(range(count))
     for turn in (False, True) if turned else (False,):
-        distinct = set(first_with_digest.values())
+        distinct = set(originals.tolist())
         while len(distinct) > 1:
             rows = np.array(sorted(distinct))
             # Without turns, each row counts as its own family, so every neighbour is a candidate.
@@ -72,8 +64,8 @@ def find_duplicates(pixels: Any, turned: bool = False) -> list[Pair]:
             pairs += joined
             # A cluster that overflows a bucket can come out in pieces, so search their heads again.
             distinct = {_root(parents, pair.first) for pair in joined}
-    if sketches:
-        pairs += _reframed_pairs(pixels, np.concatenate(sketches), parents, pairs)
+    if prints["sketch"].size:
+        pairs += _reframed_pairs(pixels, prints["sketch"], parents, pairs)
     return sorted(pairs)
 
 
@@ -144,9 +136,12 @@ def _candidates(
     thumbnails: np.ndarray, spans: np.ndarray, rows: np.ndarray, families: np.ndarray, turn: bool
 ) -> np.ndarray:
     """[M, 2] of (earlier row, row): every row's best candidate, then its second best, and so on."""
-    if turn:
-        thumbnails = _squared(thumbnails)
-    points = (_without_orientation(thumbnails) if turn else thumbnails).reshape(len(spans), -1)
+    points = thumbnails
+    if turn:  # in chunks, since a large set's temporaries would outweigh all else
+        points = np.empty((len(spans), *[min(thumbnails.shape[1:])] * 2), np.float32)
+        for chunk in chunks(np.arange(len(spans)), thumbnails):
+            points[chunk] = _without_orientation(_squared(thumbnails[chunk]))
+    points = points.reshape(len(spans), -1)
     rng = np.random.default_rng(0)
     neighbours = []
     for bucket in (
@@ -161,6 +156,8 @@ def _candidates(
     for chunk in chunks(np.unique(np.concatenate(neighbours)), thumbnails):
         second, first = np.divmod(chunk, len(points))
         own, other = thumbnails[second], thumbnails[first]
+        if turn:
+            own, other = _squared(own), _squared(other)
         gaps = own.astype(np.float64) - (_turned_like(own, other) if turn else other)
         typical = np.sqrt((gaps**2).mean((1, 2)))
         close = np.abs(gaps).max((1, 2)) < 0.07 * spans[second]

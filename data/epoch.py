@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -41,21 +42,24 @@ class Epoch:
                 yield batch
 
     def _batches(self) -> Iterator[Batch]:
-        runtime = self.runtime
-        for step in range(self.first_step, len(self)):
-            if runtime.any(interrupts.requested):  # Every rank must stop after the same step.
-                interrupts.requested = True
-                return
-            # Seeding each step by its position means that no generator's state has to be saved.
-            runtime.seed(seed_of(self.seed, self.earlier_steps + step, runtime.rank, 0))
-            spans = self.plan[step]  # [accumulate, ranks, 2]
-            # DDP averages over ranks. This weight makes that the mean over the step's images.
-            weight = runtime.world_size / int(np.ptp(spans))
-            for index, (first, last) in enumerate(spans[:, runtime.rank].tolist()):
-                yield self.loader.batch(self.indices[first:last], self.augmented)._replace(
-                    positions=slice(first, last),
-                    weight=weight,
-                    step=step,
-                    starts_step=index == 0,
-                    ends_step=index + 1 == len(spans),
-                )
+        runtime, plan = self.runtime, self.plan  # [steps, accumulate, ranks, 2]
+        places = product(range(self.first_step, len(self)), range(plan.shape[1]))
+        turns = (
+            (step, index, slice(*plan[step, index, runtime.rank].tolist()))
+            for step, index in places
+        )
+        for step, index, positions in self.loader.read_ahead(turns, lambda t: self.indices[t[2]]):
+            if index == 0:
+                if runtime.any(interrupts.requested):  # Every rank must stop after the same step.
+                    interrupts.requested = True
+                    return
+                # Seeding each step by its position means that no generator's state is saved.
+                runtime.seed(seed_of(self.seed, self.earlier_steps + step, runtime.rank, 0))
+            yield self.loader.batch(self.indices[positions], self.augmented)._replace(
+                positions=positions,
+                # DDP averages over ranks. This weight makes that the mean over the step's images.
+                weight=runtime.world_size / int(np.ptp(plan[step])),
+                step=step,
+                starts_step=index == 0,
+                ends_step=index + 1 == plan.shape[1],
+            )

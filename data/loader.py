@@ -1,13 +1,16 @@
 """Rows to batches on the training device.
 
 There are no worker processes. The images are decoded already, so a batch is one copy from a
-memory-mapped file, made while the GPU works through its queue.
+memory-mapped file. Threads make that copy ahead of a GPU, and decode a set that is not cached.
 """
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import islice
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,12 +18,15 @@ from torch import Tensor
 
 from ..utils.distributed import Runtime
 from ..utils.options import Size
-from .cache import cached_array, key_of
+from .cache import Chunk, key_of, shared_array
 from .pixels import Decoder
 from .transforms.pipeline import augment, mix, resize
 from .transforms.presets import Augmentation
 
 RESIDENT_FRACTION = 0.2  # of a GPU's free memory, which an array may take
+READERS, BATCHES_AHEAD = 2, 4  # Each reader decodes its batch on several threads.
+
+Item = TypeVar("Item")
 
 
 class Batch(NamedTuple):
@@ -58,6 +64,7 @@ class DeviceArray:
 
     array: np.ndarray | Decoder
     runtime: Runtime
+    _ready: dict[bytes, Future[np.ndarray]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def _resident(self) -> Tensor | None:
@@ -75,11 +82,35 @@ class DeviceArray:
     def read(self, rows: np.ndarray) -> Tensor:
         """Maps are stored [N, H, W, C], and come as channels-last [B, C, H, W]."""
         if self._resident is None:
-            values = self.runtime.send(self.array[rows])
+            ready = self._ready.get(rows.tobytes())
+            values = self.runtime.send(ready.result() if ready else self.array[rows])
         else:
             dtype = getattr(torch, self.array.dtype.name)
             values = self._resident[self.runtime.send(rows)].view(dtype)
         return values.permute(0, 3, 1, 2) if values.ndim == 4 else values
+
+    def read_ahead(
+        self, items: Iterable[Item], rows_of: Callable[[Item], np.ndarray]
+    ) -> Iterator[Item]:
+        """The items in turn. While one is in use, `read` has its rows ready."""
+        is_quick = self.runtime.device.type == "cpu" and isinstance(self.array, np.ndarray)
+        if is_quick or self._resident is not None:
+            yield from items
+            return
+        pool = ThreadPoolExecutor(READERS)
+        wanted = ((item, rows_of(item)) for item in items)
+        reads = ((item, rows, pool.submit(self.array.__getitem__, rows)) for item, rows in wanted)
+        try:
+            queue = deque(islice(reads, BATCHES_AHEAD))
+            while queue:
+                item, rows, read = queue.popleft()
+                queue.extend(islice(reads, 1))
+                self._ready[rows.tobytes()] = read
+                yield item
+                self._ready.clear()
+        finally:
+            self._ready.clear()
+            pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True)
@@ -89,6 +120,9 @@ class Features:
     store: DeviceArray
     rows: np.ndarray
     groups: int
+
+    def stored_rows(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.rows, rows)
 
 
 @dataclass(frozen=True)
@@ -114,10 +148,20 @@ class Loader:
         """The layer group that the batches are for."""
         return self.features.groups if self.features else 0
 
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        """The rows of the store that `images` reads. A detector's further views wrap round."""
+        return np.where(indices < 0, ~indices, indices) % len(self.store.array)
+
+    def read_ahead(
+        self, items: Iterable[Item], indices_of: Callable[[Item], np.ndarray]
+    ) -> Iterator[Item]:
+        """The items in turn, while threads read the inputs of the next ones."""
+        source = self.features or self
+        return source.store.read_ahead(items, lambda item: source.stored_rows(indices_of(item)))
+
     def images(self, indices: np.ndarray, augmented: bool = False) -> Tensor:
         """[B, C, H, W] in 0-1. The index `~row` is that row's image, flipped both ways."""
-        copies = indices < 0
-        pixels = self.store.read(np.where(copies, ~indices, indices))
+        copies, pixels = indices < 0, self.store.read(self.stored_rows(indices))
         images = (
             augment(pixels, self.size, self.augmentation)
             if augmented
@@ -132,7 +176,7 @@ class Loader:
     def inputs(self, rows: np.ndarray, augmented: bool = False) -> Tensor:
         if self.features is None:
             return self.images(rows, augmented)
-        return self.features.store.read(np.searchsorted(self.features.rows, rows)).float()
+        return self.features.store.read(self.features.stored_rows(rows)).float()
 
     def views(self, rows: np.ndarray, count: int, seed: int) -> Iterator[Tensor]:
         """The images as they are, mirrored if the augmentation flips, and then augmented."""
@@ -157,7 +201,10 @@ class Loader:
     def with_features(
         self, rows: np.ndarray, groups: int, weights_key: str, compute: Callable[[Tensor], Tensor]
     ) -> Self:
-        """A loader of what `compute` makes of this one's inputs, kept in the cache as float16."""
+        """A loader of what `compute` makes of this one's inputs, kept in the cache as float16.
+
+        Every rank must call this, and a machine's ranks share the work.
+        """
 
         def features(part: np.ndarray) -> np.ndarray:
             with self.runtime.autocast():
@@ -165,12 +212,12 @@ class Loader:
             values = values.float().clamp(-65504, 65504).half()
             return (values.permute(0, 2, 3, 1) if values.ndim == 4 else values).cpu().numpy()
 
-        def chunks(notes: dict) -> Iterator[np.ndarray]:
-            with self.runtime.bar("computing the frozen layers once", len(rows)) as bar:
-                for start in range(0, len(rows), self.batch_size):
-                    self.runtime.seed(start)  # A detector's views draw their colours.
-                    yield (chunk := features(rows[start : start + self.batch_size]))
-                    bar.update(len(chunk))
+        def chunks() -> Iterator[Chunk]:
+            label = "computing the frozen layers once"
+            parts = self.runtime.share(label, len(rows), self.batch_size)
+            for part in self.read_ahead(parts, lambda part: rows[part]):
+                self.runtime.seed(part.start)  # A detector's views draw their colours.
+                yield Chunk(part.start, features(rows[part]))
 
         how = (
             self.size,
@@ -181,5 +228,5 @@ class Loader:
             self.runtime.amp,
         )
         key = key_of("features", self.digest, rows.tolist(), weights_key, how)
-        array, _ = cached_array(key, len(rows) * features(rows[:1]).nbytes, chunks)
+        array, _ = shared_array(key, len(rows) * features(rows[:1]).nbytes, chunks, self.runtime)
         return replace(self, features=Features(DeviceArray(array, self.runtime), rows, groups))

@@ -1,11 +1,13 @@
 """Files to one array [N, H, W, C]: decoded once, in parallel, upright and squashed to one size."""
 
 import os
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,10 +15,11 @@ import numpy as np
 
 from ..utils.distributed import Runtime
 from ..utils.options import Size
-from .cache import NoRoom, cached_array, entry_path, key_of, remove_entry
+from .cache import Chunk, NoRoom, Notes, entry_path, key_of, remove_entry, shared_array
 from .decode import BadImage, ImageLike, name_of, probe, read_image
 from .depth import Depth, Peaks, is_narrow, peak_of, summarise
 from .readers import Header
+from .scans import Scan, merge
 
 Result = TypeVar("Result")
 CHUNK_BYTES = 32 * 2**20
@@ -164,6 +167,10 @@ class Decoder:
     def shape(self) -> tuple[int, ...]:
         return len(self.paths), *self.size, self.channels
 
+    @property
+    def row_bytes(self) -> int:
+        return int(np.prod(self.shape[1:])) * self.dtype.itemsize
+
     def __len__(self) -> int:
         return len(self.paths)
 
@@ -205,21 +212,12 @@ class Decoder:
             )
         return self.depth.misfit(image)
 
-    def chunks(self, notes: dict[str, Any], runtime: Runtime) -> Iterator[np.ndarray]:
-        """Every readable image. `notes` gets the problems, the pixels' checksum and their peaks."""
-        notes.update(problems=[], checksum=0)
-        peaks: list[float] = []
+    def chunks(self, runtime: Runtime) -> Iterator[Chunk]:
+        """This rank's share of the readable images, each chunk with its `Scan`."""
         step = int(np.clip(CHUNK_BYTES // np.prod(self.shape[1:]), THREADS, 8 * THREADS))
-        with runtime.bar("decoding", len(self)) as bar:
-            for start in range(0, len(self), step):
-                rows = np.arange(start, min(start + step, len(self)))
-                pixels, problems = self.decode(rows)
-                notes["problems"] += problems.items()
-                notes["checksum"] = zlib.crc32(pixels.tobytes(), notes["checksum"])
-                peaks += map(peak_of, pixels) if self.dtype == np.uint16 else []
-                bar.update(len(rows))
-                yield pixels
-        notes["peaks"] = summarise(peaks) if peaks else None
+        for part in runtime.share("decoding", len(self), runtime.once_here(lambda: step)):
+            pixels, problems = self.decode(np.array(part))
+            yield Chunk(part.start, pixels, Scan.of(pixels, problems))
 
 
 @dataclass(frozen=True)
@@ -243,38 +241,60 @@ def file_stamp(path: Path) -> tuple[Any, ...]:
 
 
 def _cached(
-    decoder: Decoder, paths: Sequence[Path], runtime: Runtime
-) -> tuple[np.ndarray, dict[str, Any]]:
-    how = replace(decoder, paths=())
-    key = key_of("pixels", list(map(file_stamp, paths)), how)
-    needed = int(np.prod(decoder.shape)) * decoder.dtype.itemsize
-    is_old = entry_path(key).is_dir()
-    array, notes = cached_array(key, needed, lambda notes: decoder.chunks(notes, runtime))
+    decoder: Decoder, stamps: str, runtime: Runtime, with_pixels: bool
+) -> tuple[np.ndarray, Notes]:
+    """Without the pixels, the entry still spares the next run a pass over the files."""
+
+    def chunks() -> Iterator[Chunk]:
+        for chunk in decoder.chunks(runtime):
+            yield chunk if with_pixels else chunk._replace(rows=chunk.rows[:0])
+
+    key = stamps if with_pixels else key_of("scan", stamps)
+    needed = len(decoder) * decoder.row_bytes if with_pixels else 1
+    load = partial(shared_array, key, needed, chunks, runtime, partial(merge, decoder.row_bytes))
+    is_old = runtime.once_here(entry_path(key).is_dir)
+    array, notes = load()
     if is_old and notes["problems"]:
         # The cause may have passed, as low memory does, and decoders do not always say which it is.
         failed = [row for row, _ in notes["problems"]]
-        recovered, problems = _attempt(lambda row: len(decoder._fitted(row)), failed)
+        retry = partial(_attempt, lambda row: len(decoder._fitted(row)), failed)
+        recovered, problems = runtime.once_here(retry)
         if not recovered:
             return array, notes | {"problems": sorted(problems.items())}
-        remove_entry(entry_path(key))
-        return cached_array(key, needed, lambda notes: decoder.chunks(notes, runtime))
+        runtime.once_here(partial(remove_entry, entry_path(key)))
+        return load()
     return array, notes
 
 
+def _from_files(
+    decoder: Decoder, paths: Sequence[Path | str], runtime: Runtime
+) -> tuple[np.ndarray | None, Notes]:
+    """No array if it does not fit in the cache. Bad files are then still named before training."""
+    how = replace(decoder, paths=())
+    stamps = runtime.once_here(lambda: key_of("pixels", [file_stamp(Path(p)) for p in paths], how))
+    try:
+        return _cached(decoder, stamps, runtime, with_pixels=True)
+    except NoRoom as error:
+        runtime.log(f"note: decoding in every epoch, which takes more CPU: {error}")
+    with suppress(NoRoom):
+        return None, _cached(decoder, stamps, runtime, with_pixels=False)[1]
+    shares = runtime.gather_here([(chunk.start, chunk.note) for chunk in decoder.chunks(runtime)])
+    return None, merge(decoder.row_bytes, [scan for _, scan in sorted(chain(*shares))])
+
+
 def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
-    """Files go through the cache. Images that are in memory have no stamp, and stay in memory."""
-    paths = [Path(path) for path in decoder.paths if isinstance(path, Path | str)]
-    array: np.ndarray | Decoder | None = None
-    notes: dict[str, Any] = {}
+    """Every rank must call this, and a machine's ranks share the work.
+
+    Files go through the cache. Images that are in memory have no stamp, and stay in memory.
+    """
+    paths = [path for path in decoder.paths if isinstance(path, Path | str)]
+    array: np.ndarray | Decoder | None
     if len(paths) < len(decoder):
-        array = np.concatenate(list(decoder.chunks(notes, runtime)))
+        _, parts, scans = zip(*decoder.chunks(runtime.alone()), strict=True)
+        array, notes = np.concatenate(parts), merge(decoder.row_bytes, scans)
     else:
-        try:
-            array, notes = _cached(decoder, paths, runtime)
-        except NoRoom as error:
-            runtime.log(f"note: decoding on the fly, which is slower: {error}")
-            for _ in decoder.chunks(notes, runtime):  # Bad files are still named before training.
-                pass
+        array, notes = _from_files(decoder, paths, runtime)
+    runtime.barrier()
     problems = dict(notes["problems"])
     files = np.setdiff1d(np.arange(len(decoder)), list(problems))
     if array is None:

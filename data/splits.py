@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..utils.distributed import Runtime
 from ..utils.errors import require, some_of
 from ..utils.options import Options, option
 from .dataset import ImageSet
 from .duplicates import Pair, find_duplicates, link_rows, sibling_pairs
+from .fingerprints import shared_fingerprints
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,13 @@ class Split:
         return {name: rows for name, rows in parts.items() if len(rows)}
 
 
-def find_families(images: ImageSet, options: SplitOptions) -> np.ndarray:
-    turned = options.group_duplicates and options.group_augmented
-    pairs = find_duplicates(images.pixels.array, turned) if options.group_duplicates else []
+def find_families(images: ImageSet, options: SplitOptions, runtime: Runtime) -> np.ndarray:
+    """Every rank must call this."""
+    turned, pairs = options.group_duplicates and options.group_augmented, []
+    if options.group_duplicates:
+        prints = shared_fingerprints(images.pixels, turned, runtime)
+        pairs = runtime.once_here(lambda: find_duplicates(images.pixels.array, turned, prints))
+        runtime.barrier()
     return link_families(images, pairs, siblings=turned)
 
 

@@ -9,8 +9,12 @@ THUMBNAIL_SIDE, DETAIL_SIDE = 12, 48
 CHUNK_VALUES = 2**21
 
 
+def chunk_rows(pixels: Any) -> int:
+    return max(1, CHUNK_VALUES // int(np.prod(pixels.shape[1:])))
+
+
 def chunks(rows: np.ndarray, pixels: Any) -> Iterator[np.ndarray]:
-    step = max(1, CHUNK_VALUES // int(np.prod(pixels.shape[1:])))
+    step = chunk_rows(pixels)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 

@@ -67,7 +67,7 @@ class Experiment:
         images, _, size = load_images(given.data, given.pixel, sizing, runtime, given.extra)
         config = resolve(typed, images, size)
         images = replace(images, task=resolve_task(config, images))
-        families, splits, starts = find_families(images, config.split), [], []
+        families, splits, starts = find_families(images, config.split, runtime), [], []
         for fold in chosen_folds(images, config.split):
             start = earlier and starting_run(earlier, fold, len(fold_names(images, config.split)))
             seen = seen_rows(start, images, config) if start else None

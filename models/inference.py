@@ -22,7 +22,8 @@ def infer(model: Callable[..., Tensor], loader: Loader, rows: np.ndarray, views:
     runtime = loader.runtime
     batches = np.split(rows, range(loader.batch_size, len(rows), loader.batch_size))
     shard, outputs = range(runtime.rank, len(batches), runtime.world_size), torch.empty(0)
-    for turn, index in enumerate(runtime.track("predicting", shard)):
+    indices = loader.read_ahead(runtime.track("predicting", shard), batches.__getitem__)
+    for turn, index in enumerate(indices):
         context, seen = loader.context(batches[index]), []
         for inputs in loader.views(batches[index], views, seed=index):
             with runtime.autocast():

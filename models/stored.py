@@ -68,7 +68,7 @@ class StoredModel:
         nodata = PixelOptions.stored(options).mask_nodata
         decoder = Decoder.for_run(self.config, images, self.data.bands, nodata, mean)
         if len(images) > UNCACHED_IMAGES:
-            return self.runtime.main_process_first(lambda: load_pixels(decoder, self.runtime))
+            return load_pixels(decoder, self.runtime)
         array, problems = decoder.decode(np.arange(len(images)))
         readable = np.array([row for row in range(len(images)) if row not in problems], int)
         return Pixels(array, readable, problems, "", decoder.any_range)

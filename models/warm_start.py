@@ -73,9 +73,11 @@ def seen_rows(run: Run, images: ImageSet, config: TrainConfig) -> np.ndarray:
         like_ours = images.stored_size, images.channels, config.data.bands
         dtype = np.result_type(images.pixels.array.dtype, ImageHeaders.of(others).dtype)
         decoder = Decoder(others, *like_ours, dtype, images.pixels.any_range)
-        pixels = run.runtime.main_process_first(lambda: load_pixels(decoder, run.runtime))
+        pixels = load_pixels(decoder, run.runtime)
         both = Joined(images.pixels.array, pixels.array)
-        families = link_rows(both.shape[0], find_duplicates(both, turned=True))
+        pairs = run.runtime.once_here(lambda: find_duplicates(both, turned=True))
+        run.runtime.barrier()
+        families = link_rows(both.shape[0], pairs)
         seen |= np.isin(families[: len(images)], families[len(images) :])
     return seen
 

@@ -187,10 +187,13 @@ class Runtime:
     # A machine's ranks share long work by the next three methods. Machines may then be hours
     # apart, so all ranks meet at a `barrier` afterwards.
 
-    def share(self, items: Sequence[Result]) -> Sequence[Result]:
-        """This rank's part of its machine's work."""
-        index, count = self.place
-        return items[index::count]
+    def share(self, label: str, count: int, step: int) -> Iterator[range]:
+        """This rank's turns of `count` rows, `step` at a time, with a bar for the machine."""
+        index, ranks = self.place
+        with self.bar(label, count) as bar:
+            for start in range(index * step, count, ranks * step):
+                yield range(count)[start : start + step]
+                bar.update(min(ranks * step, count - start))
 
     def gather_here(self, value: Result) -> list[Result]:
         """The value of each of this machine's ranks."""

@@ -49,7 +49,7 @@ class DetectionSet:
         runtime: Runtime,
     ) -> Self:
         images, objects = decode_annotated(annotations, pixel_options, size, runtime)
-        (split,) = make_splits(images, find_families(images, splitting), splitting)
+        (split,) = make_splits(images, find_families(images, splitting, runtime), splitting)
         return cls(images, objects, annotations.classes, split, annotations.class_ids)
 
     @property
