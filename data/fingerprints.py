@@ -1,6 +1,7 @@
 """All that the search for duplicates keeps of each image: about 1.6 KB."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,11 @@ from .cache import Chunk, NoRoom, key_of, shared_array
 from .pixels import Pixels
 from .thumbnails import THUMBNAIL_SIDE, brightness_of, chunk_rows, chunks, shrink
 
-CHUNKS_A_READ = 4  # so that a set which is not cached keeps the decoder's threads busy
+
+def _rows_a_read(pixels: Any) -> int:
+    """Whole chunks, and enough of them to keep a decoder's threads busy."""
+    rows = chunk_rows(pixels)
+    return rows * min(4, math.ceil(24 / rows))
 
 
 def _layout(pixels: Any, with_sketch: bool) -> np.dtype:
@@ -31,7 +36,7 @@ def _layout(pixels: Any, with_sketch: bool) -> np.dtype:
 def fingerprints(pixels: Any, rows: range, with_sketch: bool) -> np.ndarray:
     """A record for each of these rows of `pixels`, [N, H, W, C]."""
     prints = np.empty(len(rows), _layout(pixels, with_sketch))
-    step = CHUNKS_A_READ * chunk_rows(pixels)
+    step = _rows_a_read(pixels)
     for start in range(0, len(rows), step):
         read = np.ascontiguousarray(pixels[np.array(rows[start : start + step])])
         for images, part in zip(chunks(read, pixels), chunks(prints[start:], pixels), strict=False):
@@ -48,7 +53,7 @@ def shared_fingerprints(pixels: Pixels, with_sketch: bool, runtime: Runtime) -> 
     array, layout = pixels.array, _layout(pixels.array, with_sketch)
 
     def shares() -> Iterator[Chunk]:
-        step = CHUNKS_A_READ * chunk_rows(array)
+        step = _rows_a_read(array)
         for rows in runtime.share("looking for duplicates", len(array), step):
             yield Chunk(rows.start, fingerprints(array, rows, with_sketch)[:, None].view(np.uint8))
 
