@@ -45,6 +45,17 @@ def test_a_run_and_its_data_are_never_written_over(project, photos, trained, tmp
         assert cli(*predict, run / "predictions.csv") == 0
 
 
+def test_the_data_of_the_run_that_a_run_started_from_is_kept(project, trained, tmp_path, fails):
+    (data, earlier), run = project, shutil.copytree(trained, tmp_path / "run")
+    image, predict = data / "blue/blue0_0.png", ("predict", run, "--data", data / "red", "--output")
+    (run / "inherited.json").write_text(json.dumps([str(image)]))
+    assert "was trained on" in fails(*predict, image)
+    config = read_json(run / "config.json")
+    config["options"]["weights"] = str(earlier)
+    (run / "config.json").write_text(json.dumps(config))
+    assert "was trained on" in fails(*predict, data / "train.csv")
+
+
 def test_a_run_that_stored_no_digests_still_guards_its_table(project, photos, tmp_path, fails):
     data, run = project[0], shutil.copytree(project[1], tmp_path / "run")
     config = read_json(run / "config.json")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .errors import require
 from .files import file_digest
-from .run import CONFIG, RUN_FILES, SPLIT, TABLE_OPTIONS, Run
+from .run import CONFIG, INHERITED, RUN_FILES, SPLIT, TABLE_OPTIONS, Run
 
 
 def check_output(path: Path, runs: Sequence[Run], inputs: Iterable[Path | None] = ()) -> None:
@@ -21,7 +21,7 @@ def check_output(path: Path, runs: Sequence[Run], inputs: Iterable[Path | None] 
         return
     is_input = any(path.samefile(other) for other in inputs if other and other.exists())
     require(not is_input, f"--output {path} is one of the inputs")
-    for run in runs:
+    for run in _with_earlier(runs):
         require(
             not _is_training_data(path, run),
             f"--output {path} is data that {run.folder} was trained on: choose another name",
@@ -45,6 +45,16 @@ def _is_run(folder: Path) -> bool:
     return False
 
 
+def _with_earlier(runs: Sequence[Run]) -> list[Run]:
+    """With the runs that they started from, where those are still at hand."""
+    found = list(runs)
+    for run in found:  # It grows on the way.
+        folder = Path(run.config["options"]["weights"]).expanduser()
+        if _is_run(folder) and not any(folder.samefile(other.folder) for other in found):
+            found.append(Run(folder, run.runtime))
+    return found
+
+
 def _is_training_data(path: Path, run: Run) -> bool:
     config, path = run.config, path.resolve()
     if "tables" in config:
@@ -56,5 +66,6 @@ def _is_training_data(path: Path, run: Run) -> bool:
         if any(ending and path.parts[-len(ending) :] == ending for ending in endings):
             return True
     splits = (m.read_json(SPLIT) for m in run.members() if (m.folder / SPLIT).is_file())
-    images = (Path(file) for split in splits for part in split.values() for file in part.values())
-    return any(image.name == path.name and image.resolve() == path for image in images)
+    files = [file for split in splits for part in split.values() for file in part.values()]
+    files += [file for m in run.members() if m.holds(INHERITED) for file in m.read_json(INHERITED)]
+    return any(image.name == path.name and image.resolve() == path for image in map(Path, files))
