@@ -9,8 +9,9 @@ import numpy as np
 
 from ...utils.errors import require, some_of
 from ...utils.options import Options, option
-from .layouts import Layout, role_of
+from .layouts import Layout
 from .objects import Entry, Objects
+from .roles import role_in
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,13 @@ def choose_splits(
         return layout.splits[name]()
 
     def named_as(role: str | None) -> str | None:
-        found = [role] if role in names else [name for name in names if role_of(name) == role]
+        found = [role] if role in names else [name for name in names if role_in(name) == role]
         return found[0] if len(found) == 1 and (options.own_splits or role in names) else None
 
     train = options.train_list
     if train == "train":
         only = names[0] if len(names) == 1 else train
-        unnamed = None if "train" in map(role_of, names) else named_as(None)
+        unnamed = None if "train" in map(role_in, names) else named_as(None)
         train = named_as("train") or named_as("trainval") or unnamed or only
     require(read(train), f"the split '{train}' of {data} has no images")
     chosen = {"train": train}

@@ -15,7 +15,7 @@ from .base import DataOptions, Source
 from .label_tables import read_ids, without_repeats
 from .label_tasks import as_task, with_targets
 from .labels import named_columns
-from .table_splits import fold_column, group_column, read_groups, split_columns
+from .table_splits import fold_column, group_columns, read_groups, split_columns
 from .tables import Table, read_text
 
 
@@ -41,13 +41,13 @@ def from_extra_table(path: Path, options: DataOptions, task: Task, min_confidenc
     require(table.rows, f"{path} has no row with a label")
 
     splits = [] if chances else split_columns(table, None, named)
-    taken, group = [*splits, *chances], None
+    taken, group = [*splits, *chances], []
     with suppress(UserError):  # The options describe --data, whose columns this table may lack.
         taken += filter(None, [fold_column(table, None, named + taken)])
-        group = group_column(table, options, named + taken)
+        group = group_columns(table, options, named + taken)
     source = Source(table.cells(table.id_column), list(compress(paths, filled)))
-    if group is not None:
-        source, taken = replace(source, groups=read_groups(table, group, False)), [*taken, group]
+    if group:
+        source, taken = replace(source, groups=read_groups(table, group, False)), taken + group
     separator = getattr(task, "separator", None) if is_own and named == [1] else None
     source = with_targets(source, table, options, taken, separator)
     source = as_task(source, replace(source, titles=task.classes), str(path))

@@ -50,13 +50,18 @@ def read_folder_labels(folder: Folder, dirs: Dirs, options: DataOptions) -> list
         level <= depth,
         f"--class-level {level} is too deep: {folder.path} has {depth} level(s) of folders",
     )
-    parents = {above[:at] for above in set(dirs.values()) for at in range(min(level, len(above)))}
+    parents = _parents(set(dirs.values()), level)
     if loose := [file for file, above in dirs.items() if above in parents]:
         raise UserError(
             f"{folder.path} has images beside its class folders, so they have no label: "
             f"{some_of(loose)}. Move them into a class folder, or away. {layout_advice(folder)}"
         )
     return [above[:level][-1] for above in dirs.values()]
+
+
+def _parents(paths: set[tuple[str, ...]], level: int) -> set[tuple[str, ...]]:
+    """The folders above the classes, where an image would have no label."""
+    return {above[:at] for above in paths for at in range(min(level, len(above)))}
 
 
 def labels_in_names(dirs: Dirs, pattern: str) -> dict[str, str]:
@@ -117,6 +122,10 @@ def require_one_reading(folder: Folder, dirs: Dirs, has_inner_splits: bool) -> N
 def _has_rival_level(paths: set[tuple[str, ...]]) -> bool:
     """Not so for cat/images/ with dog/images/, nor for cat/cat/ with dog/dog/."""
     classes = {above[0] for above in paths}
+    # As with cat/thumbnails/ and dog/thumbnails/, beside the photos themselves.
+    extras = [above[1:] for above in paths if len(above) > 1 and above[:1] in paths]
+    if len(set(extras)) < len(extras):
+        return True
     for level in range(1, max(map(len, paths))):
         deep = [above for above in paths if len(above) > level]
         renamed = {above[level] for above in deep if above[level] != above[0]}
@@ -130,7 +139,7 @@ def _describe_levels(folder: Folder, paths: set[tuple[str, ...]], has_inner_spli
     lines = [f"{folder.path} has folders within folders. Say which level holds the classes:"]
     for level in range(1, depth + 1):
         names = sorted({above[:level][-1] for above in paths}, key=natural_key)
-        if len(names) > 1:
+        if len(names) > 1 and paths.isdisjoint(_parents(paths, level)):
             lines.append(f"  --class-level {level} gives {len(names)} classes: {some_of(names)}")
     if has_inner_splits:
         lines.append("The split folders among them are then read as splits.")
@@ -138,6 +147,6 @@ def _describe_levels(folder: Folder, paths: set[tuple[str, ...]], has_inner_spli
         lines.append(
             "If a level holds patients or the like, keep each on one side with --group-column and "
             "that level's number. If the folders are copies or variants of one set, pass just one "
-            "as --data."
+            "as --data, or move the others away."
         )
     return "\n".join(lines)

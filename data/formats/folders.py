@@ -1,9 +1,9 @@
-"""Folders of images: listing them, and knowing a split folder by its name."""
+"""Listing the images of a folder."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,12 +17,6 @@ _CLUTTER = re.compile(
 _OWN_PICTURE = re.compile(r".*\.detected\.jpg|find-lr\.png")
 _NOTES = re.compile(
     r"readme|licen[cs]e|copying|notice|notes?|todo|citation|authors|changelog|makefile|.*sums",
-    re.IGNORECASE,
-)
-_SPLIT = re.compile(
-    r"(?:.*[-_ ])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)"
-    r"|(?P<test>test(?:ing)?)|(?P<eval>eval(?:uation)?|h[eo]ld[-_ ]?out)"
-    r"|(?P<pred>pred(?:ict|ictions?)?))(?:[-_ ]?(?:set|data|images|imgs|\d+))?",
     re.IGNORECASE,
 )
 
@@ -103,19 +97,3 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
         return entry.is_file() or entry.is_symlink()  # A dangling link gets named later.
     bare = "." not in entry.name and not _NOTES.fullmatch(entry.name)
     return entry.is_file() and (bare or starts_like_image(entry.path))
-
-
-def split_role(name: str, beside: Iterable[str] = ()) -> str | None:
-    """train, val, test or pred, if a folder is named like one.
-
-    An "evaluation" or "holdout" is the test split, unless there is one `beside` it and no val.
-    """
-    if (kind := _split_kind(name)) != "eval":
-        return kind
-    kinds = set(map(_split_kind, beside))
-    return "val" if "test" in kinds and "val" not in kinds else "test"
-
-
-def _split_kind(name: str) -> str | None:
-    match = _SPLIT.fullmatch(name)
-    return match.lastgroup if match else None

@@ -13,23 +13,24 @@ from .folders import Folder, list_images
 from .label_tasks import with_targets
 from .labels import named_columns
 from .masks import find_masks
-from .names import NameIndex
+from .names import NameIndex, words
 from .table_splits import (
     fold_column,
     folder_roles,
-    group_column,
+    group_columns,
     read_folds,
     read_groups,
     read_roles,
     split_columns,
 )
-from .tables import Table, read_table, words
+from .tables import Table, read_table
 
 _CORNER = re.compile(
     r"(b?box |bounding box )?([xy] ?(min|max|[012]|cent(er|re))|(min|max|cent(er|re)) ?[xy]|c?[xy]"
     r"|left|top)"
 )
 _BOXES = re.compile(r"b?box(es)?|bounding ?box(es)?|prediction string|region shape attributes")
+_NESTED_BOXES = re.compile(r'"(bbox|rectanglelabels|polygonlabels)"')
 _ANNOTATIONS = re.compile(r"annotations?|masks|trimaps|segmentations", re.IGNORECASE)
 
 
@@ -37,7 +38,8 @@ def from_label_table(path: Path, options: DataOptions) -> Source:
     """The table that is given as --data."""
     table, source, origin = _read(path, options)
     if not (source.roles or options.split_column):
-        source, origin = replace(source, roles=folder_roles(source.paths)), "its images' folders"
+        source = replace(source, roles=folder_roles(table, source.paths))
+        origin = "its images' folders"
     return _own_split(path, without_repeats(table, source), origin, options)
 
 
@@ -62,19 +64,18 @@ def _read(
     splits = split_columns(table, options.split_column, named)
     fold = fold_column(table, options.fold_column, named + splits)
     taken = splits if fold is None else [*splits, fold]
-    group = group_column(table, options, named + taken)
-    taken = taken if group is None else [*taken, group]
+    group = group_columns(table, options, named + taken)
     source = Source(table.cells(table.id_column), paths)
-    source = with_targets(source, table, options, taken, separator)
+    source = with_targets(source, table, options, taken + group, separator)
     if splits:
         source = replace(source, roles=read_roles(table, splits, bool(options.split_column)))
     if fold is not None:
         source = replace(source, folds=read_folds(table, fold, source.roles))
-    if group is not None:
+    if group:
         source = replace(source, groups=read_groups(table, group, bool(options.group_column)))
         if not options.group_column:
             source.notes.append(
-                f"images with the same {table.describe([group])} stay on one side of the split "
+                f"images with the same {table.describe(group)} stay on one side of the split "
                 "(--no-group-patients turns this off)"
             )
     return table, source, f"column {table.describe(splits)}"
@@ -134,7 +135,7 @@ def _refuse_boxes(table: Table) -> None:
     columns = table.other_columns
     corners = table.titled(columns, _CORNER)
     sized = len(table.titled(columns, r"(b?box )?(w|h|width|height)")) > 1
-    nested = '"bbox"' in "".join(cell for row in table.rows[:20] for cell in row.cells)
+    nested = _NESTED_BOXES.search("".join(cell for row in table.rows[:20] for cell in row.cells))
     ids = table.cells(table.id_column)
     # With one row an image, x, y and a size may as well be a tile's place in a slide.
     plain = len(set(ids)) == len(ids) and all(len(words(table.title(at))) == 1 for at in corners)

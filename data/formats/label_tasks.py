@@ -7,6 +7,7 @@ from ...utils.errors import UserError, require, some_of
 from ...utils.tags import find_separator
 from .amounts import decimal_mark, holds_numbers, is_number, parse_number, read_numbers
 from .base import DataOptions, Source, TaskName
+from .folder_labels import is_unlabelled
 from .labels import (
     class_columns,
     find_label_column,
@@ -18,6 +19,7 @@ from .labels import (
     read_tags,
 )
 from .readings import AMOUNT_TITLE, FEW_GRADES, LIST_TITLE, possible_tasks
+from .rows import Row
 from .tables import LABEL_TITLE, Table
 
 _NUMBERED_TITLE = r"(.* )?(label|tag|class|category|genre)s? ?\d*"
@@ -37,6 +39,8 @@ def with_targets(
     """
     task, columns = options.task, named_columns(table, options.label_column)
     free = [at for at in table.other_columns if at not in taken]
+    if task == "multiclass" and not columns and options.class_level != 0:
+        table = _with_whole_names(table, free)
     if task != "regression":
         columns = columns or _label_columns(table, free, task, guess)
     task = task or _task_of(table, columns)
@@ -88,6 +92,18 @@ def as_task(source: Source, train: Source, where: str) -> Source:
         require(any(labels), f"{where} has no image with a tag")
     titles = train.titles or titles
     return replace(source, labels=labels, task=train.task, titles=titles, separator=train.separator)
+
+
+def _with_whole_names(table: Table, free: list[int]) -> Table:
+    """In lines such as "1025794 Boeing 707", the words after the id are one name."""
+    if table.delimiter != " " or table.header or not _spread_columns(table, free):
+        return table
+    rows = [Row(number, list(cells)) for number, cells in table.rows]
+    first, *rest = [at for at in free if at > table.id_column]
+    for _, cells in rows:
+        for at in rest:
+            cells[first], cells[at] = f"{cells[first]} {cells[at]}".strip(), ""
+    return replace(table, rows=rows)
 
 
 def _label_columns(table: Table, free: list[int], task: TaskName | None, guess: bool) -> list[int]:
@@ -203,5 +219,25 @@ def _task_of(table: Table, columns: list[int]) -> TaskName:
             f"{some_of([repr(row.cells[at]) for at in columns])} in row {row.number}, could give "
             f"an image {' or '.join(kinds[task] for task in tasks)}. Pass "
             + " or ".join(f"--task {task}" for task in tasks)
+            + "; if the labels are in another column, pass --label-column"
         )
+    if tasks == ["multiclass"]:
+        _require_class_names(table, columns[0])
     return tasks[0]
+
+
+def _require_class_names(table: Table, column: int) -> None:
+    """Captions, a labelling tool's nested answers and "unlabelled" are no classes."""
+    cells, where = table.cells(column), f"in column {table.describe([column])}"
+    way_out = "If these are classes, pass --task multiclass"
+    require(
+        len(cells) <= 2 * FEW_GRADES or len(set(cells)) < len(cells),
+        f"{table.path} has another value in each row {where}, as captions or ids have. Name the "
+        f"labels with --label-column. {way_out}",
+    )
+    odd = {cell for cell in set(cells) if cell.startswith(('{"', '[{"')) or is_unlabelled(cell)}
+    for row in (row for row in table.rows if row.cells[column] in odd):
+        raise UserError(
+            f"{table.path} row {row.number} has {row.cells[column]!r} {where}. Give such rows a "
+            f"class or a plain list of tags, or delete them. {way_out}"
+        )

@@ -9,8 +9,8 @@ from functools import lru_cache
 from ...utils.errors import UserError, require, some_of
 from ...utils.spreadsheet import unescape
 from ...utils.tags import split_tags
-from .names import composed, loosely
-from .tables import LABEL_TITLE, Table, words
+from .names import composed, loosely, words
+from .tables import LABEL_TITLE, Table
 
 _NEVER_LABELS = re.compile(
     r"index|unnamed \d+|row|split|set|subset|usage|k?fold|is valid|width|height"
@@ -76,8 +76,8 @@ def read_classes(table: Table, column: int) -> list[str]:
     ]
     require(
         not empty,
-        f"{table.path} has an empty label in {some_of(empty)}. If an image may have no label, "
-        "pass --task multilabel",
+        f"{table.path} has an empty label in {some_of(empty)}. Delete the rows that are not "
+        "labelled yet; if an image may have no label, pass --task multilabel",
     )
     _check_spelling(table, [(label,) for label in labels])
     return labels

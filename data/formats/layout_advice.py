@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ...utils.errors import some_of
-from .folders import Folder, split_role
+from .folders import Folder
+from .roles import sibling_roles
 
 _TABLE = re.compile(
     r".*\.(csv|tsv|jsonl)|.*(train|val|label|list|annotation).*\.txt", re.IGNORECASE
@@ -69,7 +70,8 @@ def _parquet(folder: Folder) -> str:
 
 def _tables(folder: Folder) -> str:
     paths = [PurePosixPath(file) for file in folder.others if _TABLE.fullmatch(Path(file).name)]
-    by_role = {split_role(path.parent.name): path for path in paths if path.name in _SPLIT_TABLES}
+    inside = {path.parent.name: path for path in paths if path.name in _SPLIT_TABLES}
+    by_role = {role: inside[name] for name, role in sibling_roles(inside).items()}
     if "train" in by_role:
         options = {"train": "--data", "val": "--val-data", "test": "--test-data"}
         words = [

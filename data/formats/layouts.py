@@ -12,15 +12,13 @@ from ...utils.errors import some_of
 from .folders import list_images
 from .names import NameIndex, composed
 from .objects import Entry
+from .roles import beside_role, role_in
 from .tables import read_text
 
 IMAGE_FOLDER = re.compile(r"image|img|photo|picture", re.IGNORECASE)
+_LIST = re.compile(r"(list|split|ids|files|images)?")
 # Clutter, and what `detect` writes: its guesses must not pass for annotations.
 _NOT_DATA = re.compile(r"\.|__MACOSX|detections\.(coco|results|yolo)")
-_ROLE = re.compile(
-    r"(?<![a-z])(?:(?P<trainval>train[-_ ]?val)|(?P<train>train(?:ing)?)"
-    r"|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))(?:set|data|images)?(?![a-z])"
-)
 
 
 @dataclass(frozen=True)
@@ -34,17 +32,11 @@ class Layout:
     val_is_test: bool = False  # VOC's custom, where no labelled test list is at hand
 
 
-def role_of(path: str | Path) -> str | None:
-    """train, trainval, val or test, from the last part of a relative path that names one."""
-    found = list(_ROLE.finditer(str(path).lower()))
-    return found[-1].lastgroup if found else None
-
-
 def by_role(paths: Iterable[Path], root: Path) -> dict[str, list[Path]]:
     """Files by the split that their folder names. Others are "train", unless a folder is."""
     groups = defaultdict(list)
     for path in paths:
-        groups[role_of(path.parent.relative_to(root)) or "other"].append(path)
+        groups[role_in(path.parent.relative_to(root)) or "other"].append(path)
     if "other" in groups and not groups.keys() & {"train", "trainval"}:
         groups["train"] = groups.pop("other")
     return dict(groups)
@@ -101,21 +93,21 @@ class Tree:
 
     @cached_property
     def _roles(self) -> set[str | None]:
-        return set(map(role_of, set(self._folders)))
+        return set(map(role_in, set(self._folders)))
 
     def find_images(self, name: str, near: str) -> list[Path]:
         """The images that `name` may mean in the file with the id `near`, all equally likely."""
         folder, _, file = spelling(name).rpartition("/")
         beside = self._index.find(f"{Path(near).parent}/{folder}/{file}") if "/" in near else []
         found = sorted({*beside, *(self._index.find(name) or self._index.find(file))})
-        role = role_of(folder) or role_of(near)
+        role = role_in(folder) or role_in(near)
         if role and role in self._roles:  # A namesake in another split is another image.
-            found = [at for at in found if role_of(self._folders[at]) in (role, None)]
+            found = [at for at in found if role_in(self._folders[at]) in (role, None)]
 
         def likelihood(at: int) -> tuple[bool, int, bool]:
             theirs, ours = self._folders[at], Path(near).parent
             shared = len(set(theirs.parts) & set(ours.parts)) + (theirs == ours)
-            return role_of(theirs) == role, shared, bool(IMAGE_FOLDER.search(str(theirs)))
+            return role_in(theirs) == role, shared, bool(IMAGE_FOLDER.search(str(theirs)))
 
         scores = {at: likelihood(at) for at in found}
         best = max(scores.values(), default=None)
@@ -126,7 +118,8 @@ class Tree:
         return {
             path.stem: path
             for path in self.files(".txt")
-            if _ROLE.fullmatch(path.stem.lower())
+            if role_in(path.stem)
+            and _LIST.fullmatch(beside_role(path.stem))
             and len(path.relative_to(self.root).parts) <= 2
             and not any(image.stem == path.stem for image in self.images)
         }

@@ -3,16 +3,22 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
-from ...utils.errors import require, some_of
+from ...utils.errors import UserError, require, some_of
 from .base import DataOptions, Source
 from .folder_labels import folders_above, is_unlabelled
 from .folders import Folder
 from .masks import find_masks
+from .names import NameIndex, has_image_suffix
+from .roles import role_in
+from .tables import read_text
 
 AS_IT_LIES = 0  # the --class-level that takes the first level, masks and all
+_LISTS_TRIED = 20
 
 
 def photos_only(listed: Folder, options: DataOptions) -> tuple[Folder, list[str]]:
@@ -46,6 +52,35 @@ def note_unused(top: Folder, splits: Iterable[Source]) -> list[str]:
     paths = {file: top.path / file for file in top.files}
     unused = [file for file, path in paths.items() if (real(path.parent), path.name) not in used]
     return _left_out(top, unused, "have no labels or lie outside the splits")
+
+
+def note_unlisted(splits: Collection[Source]) -> list[str]:
+    """Names the images that no table lists, in the folders of those that one does."""
+    used = {path for source in splits for path in source.paths}
+    folders = filter(Path.is_dir, sorted({path.parent for path in used}))
+    beside = (path for folder in folders for path in sorted(folder.glob("[!.]*")))
+    left = [path for path in beside if has_image_suffix(path.name) and path not in used]
+    why = "lie beside the table's images but are in no split, and are left out"
+    return [f"{len(left)} image(s) {why}: {some_of(left, 3)}"] if left else []
+
+
+def note_split_lists(top: Folder, train: Source) -> list[str]:
+    """Names the files such as test.txt that hold out images of `train`, as they are not obeyed."""
+    named = (file for file in top.others if file.lower().endswith((".txt", ".csv", ".tsv")))
+    lists = [file for file in named if role_in(Path(file).stem) in ("val", "test")][:_LISTS_TRIED]
+    index, found = NameIndex(train.ids if lists else ()), []
+    for file in lists:
+        with suppress(UserError):
+            cells = re.split(r"[,;\s]+", read_text(top.root / file)[:1000])
+            # Numbers and bare names may match by chance.
+            if any(index.find(cell) for cell in cells if "/" in cell):
+                found.append(file)
+    if not found:
+        return []
+    return [
+        f"the images that {some_of(found)} in {top.root} lists are trained on too. To hold them "
+        "out, pass tables as --data and --test-data, or move them to split folders"
+    ]
 
 
 def _left_out(top: Folder, files: list[str], why: str) -> list[str]:

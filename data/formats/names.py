@@ -32,6 +32,12 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def words(name: str) -> str:
+    """A title or a name in plain form: "ImageID" and "image_id" both give "image id"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", composed(name))
+    return " ".join(spaced.casefold().split())
+
+
 def loosely(text: str) -> str:
     """Without what a spreadsheet or Windows changes freely: case, spacing, 007 to 7 or 7.0."""
     return _NUMBER.sub(r"\1\2", " ".join(composed(text).casefold().split()))

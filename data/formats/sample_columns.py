@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...utils.errors import UserError, require, some_of
 from .labels import find_label_column
-from .names import composed, loosely
-from .tables import LABEL_TITLE, Table, words
+from .names import composed, loosely, words
+from .tables import LABEL_TITLE, Table
 
 FRACTION = re.compile(r"[01]?[.,]\d+|\d(\.\d+)?e-\d+", re.IGNORECASE)
 _CLASS_PREFIX = re.compile(r"^(class|label|category|target|prob|probability|pred|p|is|has)[-_ ]")

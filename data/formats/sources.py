@@ -11,7 +11,7 @@ from .base import DataOptions, Source
 from .folders import list_images
 from .label_tables import from_held_out_table, from_id_table, from_label_table
 from .label_tasks import as_task
-from .left_out import note_unused, photos_only
+from .left_out import note_split_lists, note_unlisted, note_unused, photos_only
 from .names import has_image_suffix, natural_key
 from .split_folders import from_folder, from_held_out_folder, from_new_folder
 
@@ -45,8 +45,10 @@ def find_splits(options: DataOptions) -> dict[str, Source]:
     if given:
         _check_apart(splits)
     if photos:
-        notes += note_unused(photos, splits.values())
-        splits["train"] = replace(splits["train"], notes=notes)
+        notes += note_unused(photos, splits.values()) + note_split_lists(photos, train)
+    else:
+        notes = note_unlisted(splits.values()) + train.notes
+    splits["train"] = replace(splits["train"], notes=notes)
     return {
         name: as_task(splits[name], train, f"the {name} split of {given.get(name, options.data)}")
         for name in ("train", "val", "test")

@@ -17,13 +17,17 @@ from .folder_labels import (
     read_folder_labels,
     require_one_reading,
 )
-from .folders import Folder, split_role
+from .folders import Folder
 from .layout_advice import layout_advice
 from .left_out import AS_IT_LIES, photos_only
+from .roles import folder_role, sibling_roles
 
 # valid/ beside invalid/ is a class, and so are covid_test/ and, beside bus/, train/.
 _PLAIN_SPLIT = re.compile(r"(?!train|valid$|dev$)[a-z]+([-_ ]?(out|set|data|images|imgs|\d+))?")
-_RELEASED_SPLIT = re.compile(r"(.*[-_ ])?(train|val|test|pred)[a-z]*([-_ ]?[a-z\d]+)?")
+_RELEASED_SPLIT = re.compile(
+    r"(.*[-_ ])?(train(ing)?|val(id|idation)?|test(ing)?|pred(ict|ictions?)?)"
+    r"([-_ ]?(set|data|images|imgs|\d+))?"
+)
 
 
 def from_folder(top: Folder, given: dict[str, Path], options: DataOptions) -> dict[str, Source]:
@@ -109,9 +113,10 @@ def _find_split_folders(
 ) -> dict[str, list[Folder]]:
     """The folders in `top` for each role. With no training folder there, `top` itself is that."""
     children = top.children()
-    roles = {name: split_role(name, children) for name in children}
+    named = sibling_roles(children)
     if options.class_level == AS_IT_LIES:
-        roles = {n: r if _RELEASED_SPLIT.fullmatch(n.lower()) else None for n, r in roles.items()}
+        named = {n: role for n, role in named.items() if _RELEASED_SPLIT.fullmatch(n.lower())}
+    roles = {name: named.get(name) for name in children}
     taken = [
         name
         for name, child in children.items()
@@ -133,7 +138,7 @@ def _find_split_folders(
     require(
         len(trains) == 1,
         f"{top.path} has several train folders: {some_of([train.prefix for train in trains])}. "
-        "Choose one with --data",
+        "Choose one with --data; if each is a class, move them into one folder named train",
     )
     found = defaultdict(list)
     for name, role in roles.items():
@@ -147,7 +152,7 @@ def _without_stray_split(folder: Folder, options: DataOptions) -> Folder:
     if options.class_level != AS_IT_LIES and options.label_pattern is None:
         for name, child in folder.children().items():
             require(
-                split_role(name) in (None, "train") or not (_is_plain(name) or child.children()),
+                folder_role(name) in (None, "train") or not (_is_plain(name) or child.children()),
                 f"{child.path} looks like a split, but lies among class folders. Pass it as "
                 "--val-data or --test-data, move it away, or rename it if it is a class",
             )
@@ -156,7 +161,7 @@ def _without_stray_split(folder: Folder, options: DataOptions) -> Folder:
 
 def _is_plain(name: str) -> bool:
     """Whether a name can only be that of a held-out split."""
-    return bool(split_role(name) and _PLAIN_SPLIT.fullmatch(name.lower()))
+    return bool(folder_role(name) and _PLAIN_SPLIT.fullmatch(name.lower()))
 
 
 def _inner_splits(folder: Folder, options: DataOptions) -> dict[str, Dirs]:
@@ -170,7 +175,7 @@ def _inner_splits(folder: Folder, options: DataOptions) -> dict[str, Dirs]:
             siblings[above[:at]].add(name)
     roles: dict[tuple[int, str], str] = {}  # by depth and name, as some classes lack a split
     for parent, names in siblings.items():
-        named = {name: role for name in names if (role := split_role(name, names))}
+        named = sibling_roles(names)
         paired = "train" in named.values() and len(set(named.values())) > 1
         roles |= {(len(parent), n): role for n, role in named.items() if paired or _is_plain(n)}
     parts: dict[str, Dirs] = defaultdict(dict, train={})

@@ -1,43 +1,31 @@
 """What a table says about the split: each row's role, group and fold."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from ...utils.errors import UserError, require
+from ...utils.errors import UserError, require, some_of
 from .amounts import holds_numbers, parse_number
 from .base import DataOptions
 from .labels import bit, is_flag
-from .tables import LABEL_TITLE, Table, words
+from .names import words
+from .roles import cell_role, plain_role, role_in, sibling_roles
+from .tables import LABEL_TITLE, Table
 
-_ROLE = re.compile(
-    r"(?:.* )?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))"
-    r" ?(?:set|data|images|imgs|\d+)?"
+_SPLIT_TITLE = re.compile(
+    r"(.* )?(split|subset|partition)s? ?(v?\d+|name|id|type)?|set|(.* )?train\w* (.* )?(val|test).*"
 )
-_OTHER_ROLES = {
-    "train": re.compile(r"trn?|train ?val"),
-    "val": re.compile(r"dev(el|elopment)?( ?set)?|validate|validating|va|tun(e|ing)"),
-    "test": re.compile(r"eval(uation)?( ?set)?|h[eo]ld ?out( ?set)?|te|tst|test [a-z]"),
-}
-_SPLIT_TITLE = re.compile(r"(.* )?(split|subset|partition)s? ?(\d+|name|id|type)?|set|train test")
-_FLAG_TITLE = re.compile(r"(?:is ?|in |for |use for )?(.+?)(?: image| img| split)?")
+_FLAG_TITLE = re.compile(r"(?:is ?|in |for |use for )?(.+?)(?: image| img| split| flag)?")
+_MARKS = {"y": "1", "t": "1", "x": "1", "n": "0", "f": "0"}
+_FEW_SPLITS = 4
 _FOLD_TITLE = re.compile(r"(k|cv|val)? ?folds?( (id|no|number|idx|index))?")
 # From the widest group to the narrowest: a patient may have several lesions.
-_GROUP_TITLES = [
-    re.compile(rf"(.* )?{name} ?(id|uid|no|nr|num|number|code)")
-    for name in ("patient", "subject", "participant", "case", "study", "lesion")
-]
+_GROUPS = ("patient", "subj(ect)?", "participant", "case", "study", "lesion")
+_ID_WORD = r"(id|uid|no|nr|num|number|code|barcode)"
 _UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "-", "?", "-1")
 _WAY_OUT = "If it is no split, pass --split-column none"
-
-
-def role_of(name: str) -> str | None:
-    """train, val or test, if `name` is a word for one of them."""
-    plain = words(name)
-    if match := _ROLE.fullmatch(plain):
-        return match.lastgroup
-    return next((role for role, others in _OTHER_ROLES.items() if others.fullmatch(plain)), None)
 
 
 def split_columns(table: Table, name: str | None, taken: Collection[int] = ()) -> list[int]:
@@ -58,12 +46,13 @@ def split_columns(table: Table, name: str | None, taken: Collection[int] = ()) -
         vehicles = table.titled(flags, "is train" if table.titled(classes, "is .*") else "train")
         rare = [at for at in vehicles if 2 * _marked(table, at) < len(table.rows)]
         flags = [at for at in flags if at not in rare]
+    has_labels = bool(labelled or taken or len(classes) > 1)
     return [
         at
         for at in columns
         if (at in flags and len(columns) + len(taken) > 1)
         or table.titled([at], _SPLIT_TITLE)
-        or (at not in labelled and _names_roles(table.cells(at)))
+        or (at not in labelled and _names_roles(table.cells(at), has_labels))
     ]
 
 
@@ -86,40 +75,70 @@ def read_roles(table: Table, columns: list[int], named: bool) -> list[str]:
     return readings[0]
 
 
-def folder_roles(paths: Sequence[Path]) -> list[str] | None:
-    """Each file's role, if all of them lie in folders such as train/ and test/."""
+def folder_roles(table: Table, paths: Sequence[Path]) -> list[str] | None:
+    """Each file's role, if the files lie in folders such as train/ and test/."""
     folders = {path.parent for path in paths}
     levels = zip(*(folder.parts for folder in folders), strict=False)
     depth = len(list(takewhile(lambda parts: len(set(parts)) == 1, levels)))
-    roles = {f: next(filter(None, map(role_of, f.parts[depth:])), "") for f in folders}
+    names = {name for folder in folders for name in folder.parts[depth:]}
+    twins = {name: role for name, role in sibling_roles(names).items() if role_in(name)}
+    named = {name: role for name in names if (role := cell_role(name) or twins.get(name))}
+    roles = {f: next(filter(None, map(named.get, f.parts[depth:])), "") for f in folders}
     found = set(roles.values())
-    return [roles[path.parent] for path in paths] if found > {"train"} and all(found) else None
+    if not (found - {""} > {"train"} or ("" in found and "test" in map(words, named))):
+        return None
+    for row, path in zip(table.rows, paths, strict=True):
+        require(
+            roles[path.parent],
+            f"{table.path} has images in the split folders {some_of(sorted(named))}, but that of "
+            f"row {row.number} is in none: {path}. Add a column titled split, or pass "
+            "--split-column none to train on all",
+        )
+    return [roles[path.parent] for path in paths]
 
 
-def group_column(table: Table, options: DataOptions, taken: Collection[int]) -> int | None:
+def group_columns(table: Table, options: DataOptions, taken: Collection[int]) -> list[int]:
+    """The widest group's column and, while the last one has blanks, the next."""
     if options.group_column:
-        return table.column(options.group_column, "--group-column")
+        return [table.column(options.group_column, "--group-column")]
     columns = [at for at in table.other_columns if at not in taken]
     # Alone, a subject's id is the label, as in a set of faces.
-    is_label = len(columns) == 1 and not options.label_column and table.titled(columns, "subject.*")
+    is_label = len(columns) == 1 and not options.label_column and table.titled(columns, "subj.*")
     if is_label or not options.group_patients:
-        return None
-    # "subject" may also be what the photo shows, and "patient" a yes or no.
-    numbered = [at for at in table.titled(columns, "patient|subject") if _are_ids(table.cells(at))]
-    found = [at for title in _GROUP_TITLES for at in table.titled(columns, title)]
-    return next((at for at in numbered + found if len(set(table.cells(at))) > 1), None)
+        return []
+    found: list[int] = []
+    for name in _GROUPS:
+        titled = table.titled(columns, rf"(.* )?{name} ?{_ID_WORD}|id {name}")
+        # "subject" may also be what the photo shows, and "patient" a yes or no.
+        bare = table.titled(columns, rf"{name}( ?name)?") if name in _GROUPS[:2] else []
+        for at in [at for at in bare if _are_ids(table.cells(at))] + titled:
+            if len(set(table.cells(at))) > 1 and at not in found:
+                found.append(at)
+                if all(_known(table, at)):
+                    return found
+    return found
 
 
-def read_groups(table: Table, column: int, named: bool) -> list[str]:
-    """Each row's group. In a column that was only found, "" stands for an unknown one."""
-    if not named:
-        return ["" if cell.casefold() in _UNKNOWN else cell for cell in table.cells(column)]
-    for row in table.rows:
-        require(
-            row.cells[column],
-            f"{table.path} row {row.number} has an empty {table.title(column) or 'group'}",
-        )
-    return table.cells(column)
+def read_groups(table: Table, columns: list[int], named: bool) -> list[str]:
+    """Each row's group. In columns that were only found, "" stands for an unknown one."""
+    if named:
+        for row in table.rows:
+            require(
+                row.cells[columns[0]],
+                f"{table.path} row {row.number} has an empty {table.title(columns[0]) or 'group'}",
+            )
+        return table.cells(columns[0])
+    groups = _known(table, columns[0])
+    for at in columns[1:]:  # A row with no patient joins the other rows of its lesion.
+        rows = list(zip(groups, _known(table, at), strict=True))
+        wider = {cell: f"{table.title(at)} {cell}" for _, cell in rows if cell}
+        wider |= {cell: group for group, cell in rows if cell and group}
+        groups = [group or wider.get(cell, "") for group, cell in rows]
+    return groups
+
+
+def _known(table: Table, column: int) -> list[str]:
+    return ["" if cell.casefold() in _UNKNOWN else cell for cell in table.cells(column)]
 
 
 def fold_column(table: Table, name: str | None, taken: Collection[int]) -> int | None:
@@ -159,17 +178,28 @@ def _are_ids(cells: list[str]) -> bool:
 
 
 def _is_plain(values: set[str]) -> bool:
-    roles = {match and match.lastgroup for match in map(_ROLE.fullmatch, map(words, values))}
+    roles = set(map(plain_role, values))
     return "train" in roles and None not in roles
 
 
-def _names_roles(cells: list[str]) -> bool:
-    """One role alone may be a class, as "valid" or "train" is, unless the other cells are blank."""
-    roles = {cell: role_of(cell) for cell in set(cells) if cell and len(cell) < 30}
-    found, named = set(roles.values()) - {None}, sum(bool(roles.get(cell)) for cell in cells)
-    if len(found) == 1:
-        return named < len(cells) == named + cells.count("")
-    return 2 * named > len(cells)
+def _names_roles(cells: list[str], has_labels: bool) -> bool:
+    """One role may be a class, as "valid" or "train" is. Not so beside blanks, nor where another
+    column holds the labels and this one has a few values, with test or mostly train."""
+    counts = Counter(cells)
+    roles = {cell: cell_role(cell) for cell in counts if cell and len(cell) < 30}
+    found = set(roles.values()) - {None}
+    named = sum(counts[cell] for cell in roles if roles[cell])
+    if len(found) == 1 and named < len(cells) == named + counts[""]:
+        return True
+    if has_labels and 1 < len(counts) <= _FEW_SPLITS:
+        trains = sum(counts[cell] for cell in counts if role_in(cell) == "train")
+        if trains < len(cells) < 2 * trains or "test" in map(words, counts):
+            return True
+    return len(found) != 1 and 2 * named > len(cells)
+
+
+def _mark(cell: str) -> int | None:
+    return bit(_MARKS.get(cell.casefold(), cell))
 
 
 def _flag_role(table: Table, column: int) -> str | None:
@@ -178,12 +208,12 @@ def _flag_role(table: Table, column: int) -> str | None:
     # Not "covid test", nor initials such as "te".
     if not title or " " in title[1].removesuffix(" set").replace("d out", "") or len(title[1]) < 3:
         return None
-    role = role_of(title[1])
-    return role if role and is_flag(table, column) else None
+    role, cells = cell_role(title[1]), table.cells(column)
+    return role if role and 2 * sum(_mark(cell) is None for cell in cells) < len(cells) else None
 
 
 def _roles_in(table: Table, column: int) -> list[str]:
-    roles = {cell: role_of(cell) or "" for cell in set(table.cells(column))}
+    roles = {cell: cell_role(cell) or "" for cell in set(table.cells(column))}
     tests = [cell for cell in roles if roles[cell] == "test"]
     if "val" not in roles.values() and any("test" in words(cell) for cell in tests):
         roles |= {cell: "val" for cell in tests if "test" not in words(cell)}  # eval beside test
@@ -201,11 +231,12 @@ def _flagged_roles(table: Table, flags: dict[int, str]) -> list[str]:
     if set(flags.values()) >= {"train", "test"}:
         unmarked = "val"
     # Where only the marked rows are filled in, a blank means false.
-    sparse = [at for at in flags if all(bit(cell) for cell in table.cells(at) if cell)]
+    sparse = [at for at in flags if all(_mark(cell) for cell in table.cells(at) if cell)]
     roles = []
     for row in table.rows:
-        marked = {role for at, role in flags.items() if bit(row.cells[at])}
-        clear = (bit(row.cells[at]) is not None and (row.cells[at] or at in sparse) for at in flags)
+        marks = {at: _mark(row.cells[at]) for at in flags}
+        marked = {role for at, role in flags.items() if marks[at]}
+        clear = (marks[at] is not None and (row.cells[at] or at in sparse) for at in flags)
         if len(marked) > 1 or not all(clear):
             raise UserError(
                 f"{table.path} row {row.number} must have true or false in column "

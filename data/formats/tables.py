@@ -14,7 +14,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from ...utils.errors import UserError, require, some_of
-from .names import composed, has_image_suffix, loosely
+from .names import has_image_suffix, loosely, words
 from .rows import SAMPLED_ROWS, IsId, Row, find_delimiter, json_rows, split_rows
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -81,12 +81,6 @@ class Table:
             f"that name. Give a title, or a number counted from 1: {self.describe(columns)}",
         )
         return found[0]
-
-
-def words(title: str) -> str:
-    """A column's title in plain form: "ImageID" and "image_id" both give "image id"."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", composed(title))
-    return " ".join(spaced.casefold().split())
 
 
 def read_table(

@@ -9,9 +9,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ...utils.errors import require, some_of
-from .layouts import Layout, Tree, by_role, image_fault, read_lines, role_of, spelling
+from .layouts import Layout, Tree, by_role, image_fault, read_lines, spelling
 from .names import NameIndex, has_image_suffix
 from .objects import Box, Entry, around, centred, number
+from .roles import role_in
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SECOND_COLUMN = re.compile(r"\s+(1|0|-1)$")  # of a class's list: present, difficult, absent
@@ -38,7 +39,7 @@ def _up(folder: Path) -> list[Path]:
 def find_voc(tree: Tree, images: Tree, own_splits: bool = True) -> Layout:
     """The splits are the lists in ImageSets/Main, or else other lists, or else folders."""
     sets = standard_sets(tree)
-    roles = {role_of(tree.name(folder)) for folder in sets} - {None}
+    roles = {role_in(tree.name(folder)) for folder in sets} - {None}
     require(
         len(sets) < 2 or len(roles) == len(sets),
         f"{tree.root} holds several VOC sets; name one of {some_of(sets)}",

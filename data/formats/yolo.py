@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 
 from ...utils.errors import UserError, require, some_of
-from .layouts import IMAGE_FOLDER, Layout, Tree, by_role, image_fault, read_lines, role_of, spelling
+from .layouts import IMAGE_FOLDER, Layout, Tree, by_role, image_fault, read_lines, spelling
 from .names import composed
 from .objects import Box, Entry, around, centred
+from .roles import role_in
 from .tables import read_text
 
 NAME_FILES = re.compile(r"(classes|labels)\.txt|.*\.(names|labels)", re.IGNORECASE)
@@ -52,7 +53,7 @@ def find_yolo(tree: Tree, settings: Path | None) -> Layout:
     layout = Layout({}, tree.images, {composed(name): k for k, name in names.items()}, labels.notes)
     if not names:
         layout.notes.append("no data.yaml or classes.txt names the classes, so numbers stand in")
-    given = {role_of(key): value for key, value in config.items() if key.lower() in _SPLIT_KEYS}
+    given = {role_in(key): value for key, value in config.items() if key.lower() in _SPLIT_KEYS}
     values = {str(role): _as_list(value) for role, value in given.items() if _as_list(value)}
     if settings is None or not values:
         for name, path in tree.split_lists().items():
@@ -64,7 +65,7 @@ def find_yolo(tree: Tree, settings: Path | None) -> Layout:
     require("train" in values, f"{settings} does not say where 'train' is")
     # Ultralytics demands a `val`, so authors point it at their test images. Choosing
     # checkpoints on those would flatter the test score.
-    if "test" not in values and {role_of(value) for value in values.get("val", [])} == {"test"}:
+    if "test" not in values and {role_in(value) for value in values.get("val", [])} == {"test"}:
         values["test"] = values.pop("val")
         layout.notes.append(f"'val' in {settings} names test images, so they are the test split")
     base = "".join(_as_list(config.get("path"))[:1])
@@ -119,7 +120,7 @@ def _locate(value: str, base: str, home: Path) -> Path | None:
     parts = [part for part in Path(base, value).parts if part not in ("/", "..")]
     endings = [Path(*parts[start:]) for start in range(len(parts))]
     # Without its "train", train/images could turn into the images of every split.
-    endings = [ending for ending in endings if role_of(value) in (None, role_of(ending))]
+    endings = [ending for ending in endings if role_in(value) in (None, role_in(ending))]
     for places in (
         [home / base / value],
         [home / value],

@@ -139,7 +139,7 @@ def test_stored_runs_read_their_tables_as_they_did():
     ("columns", "groups"),
     [
         ({"lesion_id": "a,a,b,c"}, ["a", "a", "b", "c"]),
-        ({"lesion_id": "a,b,c,d", "PatientID": "1,1,NA,"}, ["1", "1", "", ""]),
+        ({"lesion_id": "a,b,,NA", "PatientID": "1,1,NA,"}, ["1", "1", "", ""]),
         ({"subject": "p1,p1,p2,p3"}, ["p1", "p1", "p2", "p3"]),
         ({"subject": "sea,sky,sky,hill", "patient_age": "30,30,41,52"}, None),
     ],
@@ -386,3 +386,73 @@ def test_a_tables_own_folds():
     assert read(table(kind=PETS, part="a,a,b,b"), fold_column="part").folds == list("aabb")
     with pytest.raises(UserError, match=r"row 3 has no fold.*--fold-column none"):
         read(table(kind=PETS, fold="0,NaN,1,1"))
+
+
+@pytest.mark.parametrize("marks", ["N,N,N,Y", "f,f,f,t", ",,,x"])
+def test_a_split_flag_may_be_a_letter(marks):
+    assert read(table(label=PETS, test_flag=marks)).roles == ["train"] * 3 + ["test"]
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"),
+    [
+        ("mode", "train,train,train,query"),
+        ("usage", "UNASSIGNED,UNASSIGNED,UNASSIGNED,TEST"),
+        ("train_or_test", "1,1,1,0"),
+        ("split_v2", "0,0,1,2"),
+    ],
+)
+def test_a_split_in_unknown_words_stops(title, cells):
+    path = table(label=PETS, **{title: cells})
+    with pytest.raises(UserError, match="--split-column none"):
+        read(path)
+    assert read(path, split_column="none").labels == PETS
+
+
+def test_a_train_among_other_things_is_no_split():
+    assert read(table(label=PETS, beside="train,bus,car,bus")).roles is None
+    assert read(table(note="a,b,c,d", vehicle="train,train,train,bus")).roles is None
+    assert read(table(label=PETS, part="train_a,train_a,train_b,train_b")).roles is None
+
+
+def test_images_outside_the_split_folders_of_a_table_stop():
+    rows = "path,label\ntrain_dir/1.jpg,a\ntrain_dir/2.jpg,b\ntest_dir/3.jpg,a\n"
+    assert read(write(rows)).roles == ["train", "train", "test"]
+    path = write(rows + "extra/4.jpg,b")
+    with pytest.raises(UserError, match="row 5 is in none"):
+        read(path)
+    assert read(path, split_column="none").roles is None
+
+
+@pytest.mark.parametrize("title", ["ID_patient", "PatientName", "subj_id"])
+def test_other_titles_of_a_patient_group_the_split(title):
+    assert read(table(label=PETS, **{title: "p1,p1,p2,p3"})).groups == ["p1", "p1", "p2", "p3"]
+
+
+def test_rows_with_no_patient_stay_with_their_lesion():
+    found = read(table(label=PETS * 2, patient_id="p1,p1,,,,,,p2", lesion_id="a,b,b,c,c,,,d"))
+    assert found.groups == ["p1", "p1", "p1", "lesion_id c", "lesion_id c", "", "", "p2"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [f"caption{n}" for n in range(30)],
+        [*PETS, "unlabeled"],
+        [*PETS, '{"choices":["cat"]}'],
+        ['[{"x": 1, "rectanglelabels": ["cat"]}]'] * 2,
+    ],
+)
+def test_captions_nested_answers_and_unlabelled_rows_are_no_classes(labels):
+    path = table(label=labels)
+    with pytest.raises(UserError, match="pass --task"):
+        read(path)
+    assert read(path, task="multiclass").labels == labels
+
+
+def test_the_words_after_an_id_are_one_class_if_the_task_says_so():
+    names = ["Boeing 707", "Boeing 727", "Cessna", "Airbus A300 B4"]
+    path = write("\n".join(f"p{at}.jpg {name}" for at, name in enumerate(names)))
+    with pytest.raises(UserError, match="--task multiclass"):
+        read(path)
+    assert read(path, task="multiclass").labels == names

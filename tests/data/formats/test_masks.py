@@ -32,7 +32,27 @@ def test_pixels_decide_where_only_the_name_is_a_photos(tmp_path):
     flat = noise // 128 * 255
     files = {"test/cut/0.png": noise, "ground_truth/cut/0_mask.png": flat}
     files |= {"mask/0.png": noise, "label/drawing.png": flat}
+    assert find_masks(tmp_path, save(tmp_path, files)) == {"ground_truth/cut/0_mask.png"}
+
+
+def save(root, files):
     for name, pixels in files.items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        Image.fromarray(pixels).save(tmp_path / name)
-    assert find_masks(tmp_path, list(files)) == {"ground_truth/cut/0_mask.png"}
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / name)
+    return list(files)
+
+
+PHOTO = np.random.default_rng(0).integers(0, 256, (24, 24, 3), dtype=np.uint8)
+FLAT = PHOTO[..., 0] // 128 * 255
+
+
+@pytest.mark.parametrize("name", ["a/1_anno.bmp", "a/1-manual1.png", "a/1.png"])
+def test_a_flat_picture_named_after_a_photo_is_its_mask(tmp_path, name):
+    others = {"a/1.bmp": PHOTO, "a/1_flipped.bmp": PHOTO, "b/1.bmp": FLAT, "b/1_bold.bmp": FLAT}
+    assert find_masks(tmp_path, save(tmp_path, others | {name: FLAT})) == {name}
+
+
+def test_colour_photos_are_no_masks_for_a_word_in_their_folders_name(tmp_path):
+    files = {"Mustang/1.png": PHOTO, "Mustang GT/1.png": PHOTO}
+    files |= {"Trout/1.png": PHOTO, "Trout GT/1.png": FLAT}
+    assert find_masks(tmp_path, save(tmp_path, files)) == {"Trout GT/1.png"}

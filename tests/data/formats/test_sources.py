@@ -390,3 +390,47 @@ def test_level_0_reads_what_older_runs_were_trained_on(make):
     trained = "train/a/1.png train/a/1_mask.png train/a/test/2.png train/unlabeled/3.png"
     make(f"{trained} test/a/4.png dev/a/5.png train/b/6.png train/b/detections.csv")
     assert ids(class_level=0) == {"train": trained, "test": "test/a/4.png"}
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train_dir", "test_dir"), ("PetsTrain", "PetsTest"), ("trainval", "test")],
+)
+def test_folders_that_differ_only_by_a_splits_word_are_splits(make, train, test):
+    make(f"{train}/a/1.jpg {train}/b/2.jpg {test}/a/3.jpg")
+    assert ids() == {"train": f"{train}/a/1.jpg {train}/b/2.jpg", "test": f"{test}/a/3.jpg"}
+    assert set(splits(class_level=0)) == {"train"}
+
+
+def test_a_class_in_the_name_of_a_split_folder_stops(make):
+    make("train_cat/1.jpg train_dog/2.jpg test_cat/3.jpg test_dog/4.jpg")
+    with pytest.raises(UserError, match="move them into one folder named train"):
+        splits()
+
+
+def test_variants_of_plain_split_folders_are_left_out(make):
+    make("train/a/1.jpg train/b/2.jpg test/a/3.jpg train_aug/a/4.jpg test_aug/a/5.jpg")
+    assert ids() == {"train": "train/a/1.jpg train/b/2.jpg", "test": "test/a/3.jpg"}
+
+
+def test_the_same_extra_folder_in_each_class_stops_and_offers_only_levels_that_work(make):
+    make("cat/1.jpg cat/thumbnails/1.jpg dog/2.jpg dog/thumbnails/2.jpg")
+    with pytest.raises(UserError, match="--class-level 1 gives") as error:
+        splits()
+    assert "--class-level 2" not in str(error.value)
+    assert len(splits(class_level=1)["train"].ids) == 4
+
+
+def test_a_list_of_test_images_beside_class_folders_is_mentioned(make):
+    make("images/a/1.jpg images/a/2.jpg images/b/3.jpg")
+    Path("test_notes.txt").write_text("1 2 and/or 3")
+    assert not splits()["train"].notes
+    Path("TestImages.txt").write_text("a/2\n")
+    assert "TestImages.txt" in splits()["train"].notes[0]
+
+
+def test_images_that_a_table_does_not_list_are_counted(make):
+    make("x/1.jpg x/2.jpg x/3.jpg x/notes.txt other/4.jpg", "id,label\n1.jpg,a\n2.jpg,b")
+    (note,) = splits("labels.csv")["train"].notes
+    assert note.startswith("1 image(s)")
+    assert note.endswith("3.jpg")
