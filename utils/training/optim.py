@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..distributed import Runtime
 from ..errors import UserError
 from ..options import Options, option
+from .rmsprop import RMSprop
 
 Model = TypeVar("Model", bound=nn.Module)
 BATCH_NORMS, NORM_STEPS = (nn.BatchNorm1d, nn.BatchNorm2d), 10
@@ -45,8 +46,8 @@ def _torch_optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> tor
         for parameter in (p for group in groups for p in group["params"] if options.momentum):
             sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return sgd
-    if options.optimizer == "rmsprop":  # not fused, so under AMP the scaler waits for the GPU
-        return torch.optim.RMSprop(groups, alpha=options.momentum)
+    if options.optimizer == "rmsprop":
+        return RMSprop(groups, alpha=options.momentum)
     adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, betas=(options.momentum, 0.999), fused=True)
 
