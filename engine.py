@@ -114,9 +114,10 @@ def fit_stage(
 def start_stage(
     model: Network, stage: Stage, loader: Loader, state: TrainState
 ) -> tuple[nn.Module, Optimizer[Network]]:
-    model.freeze(stage.base_lrs)
-    state.pass_size = fit_to_memory(model, stage, loader, state.pass_size)
     runtime, lr_groups = loader.runtime, stage.lr_groups(model.groups)
+    model.freeze(stage.base_lrs)
+    model.recompute = runtime.recompute
+    state.pass_size = fit_to_memory(model, stage, loader, state.pass_size)
     return runtime.wrap(model), Optimizer(model, lr_groups, stage.optim, runtime)
 
 

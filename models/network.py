@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..utils.training.recompute import recomputed
 from .backbones.base import Layout
 from .backbones.workarounds import avoid_faulty_kernels
 
@@ -38,6 +39,7 @@ class Network(nn.Module):
         avoid_faulty_kernels(self.groups)
         self.frozen: set[str] = set()
         self.patch_drop = 0.0  # the fraction of a ViT's patches that its trained blocks skip
+        self.recompute = False  # whether trained groups run again for backward, to save memory
         self.layout: Layout = "NCHW"  # of the backbone's output before `pool`; never NHWC
         self.prefix_tokens = 0  # the class and register tokens, which come before the patches
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
@@ -56,7 +58,10 @@ class Network(nn.Module):
         for group in groups[start:stop]:
             if may_drop and group.training and x.ndim == 3:
                 x, may_drop = drop_patches(x, self.patch_drop, self.prefix_tokens), False
-            x = group(x, *context) if group is groups[-1] else group(x)
+            if group is groups[-1]:
+                x = group(x, *context)
+            else:
+                x = recomputed(group, x) if self.recompute and group.training else group(x)
         return x
 
     def patch_map(self, tokens: Tensor, size: Sequence[int]) -> Tensor:

@@ -34,6 +34,9 @@ class DeviceOptions(Options):
     device: DeviceName | None = option(None, "default: cuda where there is one, otherwise cpu")
     amp: bool | None = option(None, "mixed precision (default: on for cuda, otherwise off)")
     compile: bool = option(False, "train through torch.compile, which only long runs repay")
+    checkpoint_activations: bool = option(
+        False, "train in less memory, by running each layer group again for its gradients"
+    )
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Runtime:
     local_rank: int = 0
     world_size: int = 1
     compile: bool = False
+    recompute: bool = False
     verbose: bool = True
     # Under torchrun, the process groups for long waits: "all" ranks, and this "machine"'s.
     groups: dict[str, dist.ProcessGroup] = field(default_factory=dict, compare=False)
@@ -215,7 +219,8 @@ def local_runtime(options: DeviceOptions, local_rank: int = 0, ranks: int = 1) -
             if not torch.cuda.is_bf16_supported(including_emulation=False):
                 half = torch.float16
     amp = on_cuda if options.amp is None else options.amp
-    return Runtime(device, half if amp else None, local_rank=local_rank, compile=options.compile)
+    runtime = Runtime(device, half if amp else None, local_rank=local_rank)
+    return replace(runtime, compile=options.compile, recompute=options.checkpoint_activations)
 
 
 def _join(runtime: Runtime) -> None:
@@ -223,8 +228,9 @@ def _join(runtime: Runtime) -> None:
     dist.init_process_group(backend, timeout=TIMEOUT)
     machines = runtime.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
     ranks = [[r for r, m in enumerate(machines) if m == each] for each in dict.fromkeys(machines)]
-    runtime.groups["all"] = dist.new_group(timeout=LONG_TIMEOUT, backend="gloo")
-    runtime.groups["machine"], _ = dist.new_subgroups_by_enumeration(ranks, LONG_TIMEOUT, "gloo")
+    everyone: Any = dist.new_group(timeout=LONG_TIMEOUT, backend="gloo")
+    machine: Any = dist.new_subgroups_by_enumeration(ranks, LONG_TIMEOUT, "gloo")[0]
+    runtime.groups.update(all=everyone, machine=machine)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from podium.models.config import TrainOptions
 from podium.models.stages import group_lrs
 from podium.utils.distributed import Runtime
 from podium.utils.training.optim import Diverged, LrGroup, Optimizer, OptimOptions
+from podium.utils.training.rmsprop import RMSprop
 
 
 def take_step(optimizer, images):
@@ -35,6 +36,40 @@ def test_an_overflow_drops_the_step_and_many_stop_the_run(name):
     with pytest.raises(Diverged, match="--no-amp"):
         for _ in range(16):
             optimizer.check(take_step(optimizer, images * torch.inf))
+
+
+@pytest.mark.parametrize("unscaled_first", [False, True])
+def test_rmsprop_under_the_scaler_takes_torchs_steps(unscaled_first):
+    results = []
+    for kind in (RMSprop, torch.optim.RMSprop):
+        weights = torch.linspace(-1, 1, 9).requires_grad_()
+        optimizer = kind([weights], lr=0.1, alpha=0.9, weight_decay=0.3)
+        scaler = torch.amp.GradScaler("cpu")
+        for factor in (1, 2, torch.inf, 0.5):
+            scaler.scale((weights * factor).sin().sum()).backward()
+            if unscaled_first:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        results.append(weights)
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("arch", ["tiny_cnn", "squeezenet1_1", "mobilenet_v3_small"])
+def test_checkpointed_activations_change_no_weight_and_no_statistic(arch, cpu):
+    start, results = build_model(ModelOptions(arch, "none"), 2), []
+    for recompute in (False, True):
+        model = copy.deepcopy(start)
+        model.recompute = recompute
+        optimizer = Optimizer(
+            model, dict.fromkeys(model.groups, LrGroup(0.01)), OptimOptions(), cpu
+        )
+        for seed in range(2):
+            cpu.seed(seed)
+            take_step(optimizer, torch.rand(3, 3, 40, 40))
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_three_rates_divide_a_resnet_as_the_scenes_report_does():
