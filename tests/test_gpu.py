@@ -1,17 +1,41 @@
-"""What only a GPU can show. Run with `bash run_scripts/test.sh -m gpu`."""
+"""What only a GPU can show. `bash run_scripts/gpu.sh` runs these, and a benchmark."""
+
+import copy
 
 import numpy as np
 import pytest
 import torch
 
+import podium
 from podium.data.loader import DeviceArray
+from podium.models.build import ModelOptions, build_model
+from podium.models.recipes import fit_size
+from podium.models.registry import find_arch
 from podium.utils.distributed import Runtime
 from podium.utils.training.optim import Optimizer
-from tests.helpers import TINY, cli, finish, read_csv, read_json, start, train
+from tests.helpers import (
+    TINY,
+    cli,
+    finish,
+    history,
+    make_classes,
+    read_csv,
+    read_json,
+    start,
+    train,
+)
 from tests.test_detect import CATNET, SHARED, train_detector
+from tests.test_resume import run_with_signals
 
 pytestmark = pytest.mark.gpu
 ON_GPU = "--device", "cuda", "--epochs", 6, "--val-share", 0.25
+FAMILIES = (
+    *("tiny_cnn", "dinov2_small", "pnasnet5large", "nasnetalarge", "inception_resnet_v2"),
+    *("resnet18", "densenet121", "efficientnet_b0", "mobilenet_v3_small"),
+    *("convnext_tiny", "inception_v3", "maxvit_t", "swin_t", "vit_b_32", "rivers_cnn"),
+    *("alexnet", "squeezenet1_1", "googlenet", "mnasnet0_5", "shufflenet_v2_x0_5"),
+    "regnet_y_400mf",
+)
 
 
 @pytest.mark.parametrize("bf16", [True, False])
@@ -40,6 +64,54 @@ def test_the_default_network_learns_through_its_class_token(photos, tmp_path):
     flags = "--arch", "dinov2_small", "--weights", "none", "--head", "token", "--patch-drop", 0.5
     run = train(photos, tmp_path, *ON_GPU, *flags, "--settle-epochs", 2, "--lr", 1e-4)
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("arch", FAMILIES)
+def test_cuda_gives_the_cpus_gradients(arch):
+    """In float64 and without dropout, so that any difference is a wrong kernel."""
+    model, gradients = build_model(ModelOptions(arch, "none"), 3).double().eval(), []
+    images = torch.rand(2, 3, *fit_size(find_arch(arch), (84, 84))).double()
+    for device in map(torch.device, ("cpu", "cuda")):
+        placed = copy.deepcopy(model).place(device)
+        placed(images.to(device)).square().sum().backward()
+        gradients.append([group_gradient(group) for group in placed.groups.values()])
+    for expected, found in zip(*gradients, strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+def group_gradient(group):
+    return torch.cat([p.grad.flatten().cpu() for p in group.parameters()])
+
+
+def test_pnasnet_trains_under_torchrun_at_its_own_size(tmp_path):
+    data, ranks = make_classes(tmp_path / "data", 32), torch.cuda.device_count()
+    flags = "--arch", "pnasnet5large", "--weights", "none", "--image-size", 331, "--epochs", 2
+    output = finish(start("--data", data, *flags, "--output-dir", tmp_path / "run", ranks=ranks))
+    assert f"{ranks} x {torch.cuda.get_device_name()}" in output
+    assert np.isfinite([record["val_loss"] for record in history(tmp_path / "run")]).sum() == 2
+
+
+def test_the_ships_recipes_step_fits_in_8_gb(tmp_path, capsys):
+    data = make_classes(tmp_path / "data", 24)
+    flags = "--arch", "pnasnet5large", "--weights", "none", "--image-size", 331, "--head", "mlp"
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.empty_cache()
+    # An 8 GB card has about 7 GB left beside a desktop and CUDA's own context.
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 7e9 / total))
+    try:
+        train(data, tmp_path / "run", *ON_GPU, *flags, "--batch-size", 32, "--epochs", 1)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "runs in parts" in capsys.readouterr().out
+
+
+def test_a_stopped_run_resumes_and_predicts_as_a_cpu_does(photos, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    flags = "--data", photos, *TINY, *ON_GPU, "--checkpoint-activations", "--output-dir", run
+    run_with_signals(monkeypatch, 7, *flags, "--resume")
+    assert len(history(run)) == 6 and read_json(run / "summary.json")["val"]["accuracy"] > 0.9
+    on_gpu, on_cpu = (podium.load(run, device).predict(photos) for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_gpu.probabilities, on_cpu.probabilities, atol=0.05)
 
 
 def test_a_compiled_step_learns(photos, tmp_path):
@@ -75,3 +147,5 @@ def test_a_resident_store_reads_as_the_map_does(dtype):
 def test_detectors_learn(voc, tmp_path, flags):
     run = train_detector(voc, tmp_path, *flags, "--classes", "box", "--device", "cuda")
     assert read_json(run / "summary.json")["test"]["ap50"] > 0.5
+    assert cli("detect", run, "--data", voc / "JPEGImages", "--output-dir", run / "found") == 0
+    assert read_csv(run / "found/detections.csv")

@@ -9,16 +9,22 @@ import torch
 
 from tests.benchmarks.augmentation import augmentation
 from tests.benchmarks.commands import commands
+from tests.benchmarks.generated import draw_ships
 from tests.benchmarks.harness import Bench
-from tests.benchmarks.loops import loops
+from tests.benchmarks.loops import loops, quick
 from tests.benchmarks.training import rivers, ships
 
-ROWS = {row.__name__: row for row in (ships, rivers, augmentation, loops, commands)}
+ROWS = {row.__name__: row for row in (ships, rivers, augmentation, loops, quick, commands)}
 DEFAULT_ROWS = {"cpu": ["ships", "rivers", "augmentation", "loops"], "cuda": ["loops"]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("datasets", type=Path, help="holds ships/, scenes/, rivers/ and cats/")
+    parser.add_argument(
+        "datasets",
+        type=Path,
+        nargs="?",
+        help="holds ships/, scenes/, rivers/ and cats/ (default: drawn ships)",
+    )
     parser.add_argument("--rows", nargs="+", choices=ROWS)
     parser.add_argument("--device", choices=DEFAULT_ROWS)
     parser.add_argument("--weights", choices=("default", "none"), default="default")
@@ -28,6 +34,7 @@ if __name__ == "__main__":
     print(f"torch {torch.__version__} on {len(os.sched_getaffinity(0))} cores{gpu}\n")
     print("| Measure | Podium | Peer | Ratio |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(given.datasets.resolve(), Path(scratch), device, given.weights)
+        datasets = given.datasets or draw_ships(Path(scratch, "datasets"))
+        bench = Bench(datasets.resolve(), Path(scratch), device, given.weights)
         for row in given.rows or DEFAULT_ROWS[device]:
             ROWS[row](bench)

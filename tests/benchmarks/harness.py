@@ -77,7 +77,7 @@ class Bench:
     device: str
     weights: str
 
-    def cli(self, *arguments):
+    def podium(self, *arguments):
         return measure("main.py", *arguments, "--device", self.device)
 
     def train(self, name, *arguments):

@@ -33,6 +33,7 @@ PLANS = {
         "tta": 5,
     },
 }
+QUICK = {"size": 331, "images": 1280, "epochs": 3, "tta": 5}
 
 
 def plain_loop(bench, run, trained, **job):
@@ -131,3 +132,11 @@ def loops(bench):
     for name in ("resnet18", "defaults"):  # well-trained runs, if the `ships` rows left them
         if (run := bench.scratch / name).exists():
             compare_prediction(bench, run, bench.ships("held"))
+
+
+def quick(bench):
+    """The GPU's targets in few processes. A plain loop cannot fit PNASNet on most cards."""
+    run = compare_training(bench, "resnet50", QUICK)
+    compare_prediction(bench, run, bench.ships("held", PREDICTED, QUICK["images"]), QUICK["tta"])
+    for arch in ("resnet50", "pnasnet5large"):
+        compare_own_step(bench, arch, QUICK)
