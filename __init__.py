@@ -43,8 +43,8 @@ def train_detector(*, verbose: bool = True, **options: Any) -> StoredDetector:
 
 def load(
     run: str | PathLike[str], device: DeviceName | None = None, amp: bool | None = None
-) -> Classifier | StoredDetector:
-    """A stored run, with its weights in memory."""
+) -> Classifier | Any:
+    """A stored run, with its weights in memory: a `Classifier`, or a `StoredDetector`."""
     runtime = replace(local_runtime(DeviceOptions(device, amp)), verbose=False)
     stored = Run.open(Path(run), runtime)
     return StoredDetector(stored) if stored.config["task"] == "detection" else Classifier(stored)

@@ -65,7 +65,7 @@ from .utils.distributed import Runtime
 from .utils.errors import UserError
 from .utils.evaluation.blends import Blend
 from .utils.evaluation.compare import CompareOptions, compare_runs, describe_comparison
-from .utils.evaluation.metrics import describe_scores
+from .utils.evaluation.metrics import describe_scores, metric_key
 from .utils.evaluation.predictions import Predictions, blend
 from .utils.files import atomic_write, write_json
 from .utils.options import Typed, field_types
@@ -122,7 +122,8 @@ def predict(
     source = find_inputs(DataOptions.of(vars(data) | {"task": task.name}), runtime)
     check_output(options.output, runs, [data.data, options.like, options.blend, *source.paths])
     runs, fitted = Blend.read(options.blend, runs) if options.blend else (runs, None)
-    sample = options.like and read_sample(options.like, source.ids, runs[0].task, data.encoding)
+    task = fitted.task if fitted else task
+    sample = options.like and read_sample(options.like, source.ids, task, data.encoding)
     views, problems = options.tta or (fitted.views if fitted else 1), Problems()
     parts = [
         Classifier(r).predict_source(source, problems, views, options.batch_size) for r in runs
@@ -158,8 +159,10 @@ def inspect(
     if options.probe:
         download_weights(model, runtime)
     sizing = partial(recipes.choose_size, model, None)
+    data = replace(data, task=data.task or recipes.task_of_metric(options.metric))
     images, headers, size = load_images(replace(data, skip_bad=True), pixel, sizing, runtime)
-    images = replace(images, task=images.task.measured_on(images.targets))
+    task = replace(images.task, metric=metric_key(options.metric))
+    images = replace(images, task=task.measured_on(images.targets))
     pairs = find_duplicates(images.pixels.array, turned=True)
     with suppress(UserError):  # A set that is too small to split still gets its page.
         (split,) = make_splits(images, link_families(images, pairs), SplitOptions(val_share=0.2))
@@ -195,6 +198,7 @@ def compare(folders: list[Path], options: CompareOptions, runtime: Runtime) -> d
 def find_lr(test: RangeOptions, typed: Typed, runtime: Runtime) -> None:
     """Raise the learning rate step by step, plot the loss, and suggest a value for --lr."""
     with Run.claim(RunOptions.of(typed), "find-lr", runtime) as run:
+        test.check_output(run)
         experiment = Experiment.prepare({**typed, "lr": 1.0}, runtime)
         config, images, loader = experiment.config, experiment.images, experiment.loader
         model, split = experiment.new_model(0), experiment.splits[0]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..utils.errors import UserError, require, some_of
+from ..utils.errors import require, some_of
 from ..utils.options import Options, option
 from ..utils.tasks import Task
 from .formats.base import DataOptions, Source
-from .formats.extra_rows import from_extra_table
+from .formats.extra_rows import from_extra_table, known_targets
 from .formats.folders import list_images
 from .formats.split_folders import from_held_out_folder
 
@@ -44,14 +44,9 @@ def read_extra(
         )
         require(task.name == "multiclass", f"for {task.name}, --extra-data must be a table")
         source = from_held_out_folder(list_images(path), splits["train"], options)
+        known_targets(source, task, path)
     else:
         source = from_extra_table(path, options, task, extra.min_confidence)
-    try:
-        task.encode(source.labels or ())
-    except KeyError as error:
-        raise UserError(
-            f"{path} has the label {error}, which --data lacks: it has {some_of(task.classes, 10)}"
-        ) from None
     labelled = {file.resolve() for split in splits.values() for file in split.paths}
     both = [file for file in source.paths if file.resolve() in labelled]
     require(

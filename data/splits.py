@@ -148,7 +148,11 @@ def _validation_mask(
     fold: int,
 ) -> np.ndarray:
     """Over the rows in `pool`."""
-    strata, families, pinned = images.strata[pool], families[pool], pinned[pool]
+    strata, families, pinned = (
+        images.task.strata(images.targets[pool]),
+        families[pool],
+        pinned[pool],
+    )
     if options.by_folds and images.fold_names:
         return (np.array(images.folds)[pool] == images.fold_names[fold]) & ~pinned
     if options.folds:

@@ -25,7 +25,7 @@ class ModelOptions(Options):
         "dinov2_small", "the network: dinov2_*, pnasnet5large, any of torchvision's, or timm:NAME"
     )
     weights: str = option(
-        "default", "default, none, a tag (IMAGENET1K_V1, a1_in1k), hf:REPO or a file"
+        "default", "default, none, a tag (IMAGENET1K_V1, a1_in1k), hf:REPO, a file or a run"
     )
     head: Literal["linear", "token", "mlp", "concat"] = option(
         "linear",

@@ -81,7 +81,7 @@ class Classifier(StoredModel):
         """For a file, a folder, a table of ids, a PIL image, an HWC array, or a list of images."""
         options = PredictOptions(tta=tta, batch_size=batch_size)
         ids, _, pixels = self.read(images)
-        return self.predict_pixels(ids, pixels, tta, options.batch_size)
+        return self.predict_pixels(ids, pixels, options.tta or 1, options.batch_size)
 
     def embed(self, images: Images, batch_size: int | None = None) -> np.ndarray:
         """The features that the head sees [N, D]. Those of several folds stand side by side."""

@@ -10,14 +10,12 @@ from ..data.samplers import SamplerOptions
 from ..data.splits import SplitOptions
 from ..data.transforms.presets import Augmentation
 from ..utils.errors import require
-from ..utils.evaluation.metrics import METRICS
+from ..utils.evaluation.metrics import METRIC_NAMES, metric_key
 from ..utils.options import Config, Options, Size, option
 from ..utils.run import RunOptions
 from ..utils.training.optim import OptimOptions
 from ..utils.training.schedules import Schedule
 from .build import ModelOptions, has_weights
-
-METRIC_NAMES = [key.replace("_", "-") for key in METRICS]
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,7 @@ class InputOptions(Options):
 class TrainOptions(Options):
     metric: str | None = option(
         None,
-        f"the score to aim for: {', '.join(METRIC_NAMES)} "
-        "(default: f1; macro-f1 for tags; rmse for numbers)",
+        f"the score to aim for: {METRIC_NAMES} (default: f1; macro-f1 for tags; rmse for numbers)",
         neutral="f1",
     )
     epochs: int = option(10, "epochs of the main stage", 0)
@@ -67,10 +64,7 @@ class TrainOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            self.metric in (None, *METRIC_NAMES),
-            f"--metric must be one of {', '.join(METRIC_NAMES)}, not {self.metric!r}",
-        )
+        metric_key(self.metric)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What `train` works on: its resolved config, its decoded images and their splits."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,19 +20,19 @@ from ..data.splits import (
 )
 from ..utils.distributed import Runtime
 from ..utils.errors import require
-from ..utils.files import file_digest
+from ..utils.files import file_digest, file_digests
 from ..utils.options import Typed
 from ..utils.report.results import Results
-from ..utils.run import INHERITED, SPLIT, Run, make_config
+from ..utils.run import SPLIT, TRAINED, Run, make_config
 from ..utils.tasks import Task
 from ..utils.training.state import TrainState
 from .build import ModelOptions, build_model, download_weights
-from .config import TrainConfig
+from .config import TrainConfig, TrainOptions
 from .fuse import fuse_conv_bn
 from .inference import infer
 from .mistakes import find_mistakes
 from .network import Network
-from .recipes import choose_size, resolve, resolve_task, with_task_of_metric
+from .recipes import choose_size, resolve, resolve_task, task_of_metric
 from .registry import find_arch
 from .warm_start import (
     earlier_run,
@@ -59,7 +59,7 @@ class Experiment:
         typed = with_earlier_network(typed, runtime)
         if demo.is_demo(DataOptions.of(typed).data):
             typed = _with_demo(typed, runtime)
-        typed = with_task_of_metric(typed)
+        typed = {"task": task_of_metric(TrainOptions.of(typed).metric), **typed}
         given = TrainConfig.of(typed)  # What the decoding needs has no defaults to resolve.
         if not (earlier := earlier_run(given.model, runtime)):
             download_weights(given.model, runtime)
@@ -77,6 +77,11 @@ class Experiment:
                 runtime.log(
                     f"note: {start.folder} saw {seen.sum()} of the images, so they stay in training"
                 )
+        if any(len(s.val) and len(np.unique(images.targets[s.val], axis=0)) < 2 for s in splits):
+            runtime.warn(
+                f"validation has one label throughout, so its {config.train.metric} says little, "
+                "or is undefined: raise --val-share, or pass --folds"
+            )
         loader = images.loader(size, config.train.batch_size, config.augmentation, runtime)
         return cls(config, images, splits, starts, loader)
 
@@ -125,9 +130,19 @@ class Experiment:
         return model.place(runtime.device)
 
     def write_split(self, index: int, run: Run) -> None:
-        run.write_json(SPLIT, self.images.listing(self.splits[index].named()))
-        if earlier := self.earlier_runs[index]:
-            run.write_json(INHERITED, trained_files(earlier))
+        split = self.splits[index]
+        run.write_json(SPLIT, self.images.listing(split.named()))
+        earlier, options = self.earlier_runs[index], self.config.train
+        rows = split.refit if options.refit_epochs else split.train
+        # Reading every file can take long, so the other ranks wait as they do for decoding.
+        digests = run.runtime.main_process_first(lambda: run.runtime.is_main and self._digests)
+        if digests:
+            own = {str(self.images.paths[row]): digests[row] for row in rows}
+            run.write_json(TRAINED, (trained_files(earlier) if earlier else {}) | own)
+
+    @cached_property
+    def _digests(self) -> list[str]:
+        return file_digests(self.images.paths)
 
     def _statistics(self, split: Split) -> tuple[list[float], list[float]] | None:
         options, bands = self.config.input, self.images.channels

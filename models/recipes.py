@@ -4,11 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..data.dataset import ImageSet
 from ..data.splits import SplitOptions
 from ..data.transforms.presets import PRESETS
 from ..utils.errors import require
-from ..utils.evaluation.metrics import METRICS
+from ..utils.evaluation.metrics import METRICS, metric_key
 from ..utils.options import Size, Typed
 from ..utils.tasks import Multiclass, Task
 from ..utils.training.optim import OptimOptions
@@ -99,11 +101,10 @@ def default_recipe(typed: Typed, size: Size, images: int, bands: int) -> dict[st
     }
 
 
-def with_task_of_metric(typed: Typed) -> Typed:
+def task_of_metric(metric: str | None) -> Any:
     """A metric that fits one task alone, such as rmse, says how to read the labels."""
-    metric = TrainOptions.of(typed).metric
-    tasks = METRICS[metric.replace("-", "_")].tasks if metric else ()
-    return {"task": tasks[0], **typed} if len(tasks) == 1 else typed
+    tasks = METRICS[metric_key(metric)].tasks if metric else ()
+    return tasks[0] if len(tasks) == 1 else None
 
 
 def _table_folds(typed: Typed, images: ImageSet) -> dict[str, Any]:
@@ -126,17 +127,23 @@ def resolve(typed: Typed, images: ImageSet, size: Size) -> TrainConfig:
 
 
 def resolve_task(config: TrainConfig, images: ImageSet) -> Task:
-    """The data's task, with the metric and with the statistics of its training rows."""
-    options, classes = config.train, len(images.classes)
-    task = replace(images.task, metric=(options.metric or "").replace("-", "_"))
-    task = task.measured_on(images.targets[images.origins != "test"])
-    if isinstance(task, Multiclass):
-        require(options.loss == "ce" or classes == 2, f"--loss bce needs 2 classes, not {classes}")
-        if config.sampler.sampler in ("balanced", "top-up"):
-            return replace(task, prior=(1 / classes,) * classes)
-    else:
+    """The data's task with the metric. Its statistics are shared by all folds."""
+    options, sampler, classes = config.train, config.sampler, len(images.classes)
+    task = replace(images.task, metric=metric_key(options.metric))
+    # Extra rows are left out, so that they change neither the grades nor the split.
+    task = task.measured_on(images.targets[np.isin(images.origins, ("train", "val"))])
+    if not isinstance(task, Multiclass):
         require(options.loss == "ce", f"--loss is for multiclass: {task.name} has its own")
-    return task
+        has_smoothing = task.name == "regression" and options.label_smoothing
+        require(not has_smoothing, "--label-smoothing is not for regression")
+        return task
+    require(options.loss == "ce" or classes == 2, f"--loss bce needs 2 classes, not {classes}")
+    counts = task.counts(images.targets[images.origins != "test"]).clip(1)
+    if sampler.sampler == "top-up" and sampler.top_up and not options.settle_epochs:
+        counts = counts.clip(sampler.top_up)
+    elif sampler.sampler in ("balanced", "top-up"):
+        counts = np.ones(classes)
+    return replace(task, prior=tuple((counts / counts.sum()).tolist()))
 
 
 def describe_defaults() -> dict[str, str]:

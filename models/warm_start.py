@@ -13,8 +13,9 @@ from ..data.duplicates import find_duplicates, link_rows
 from ..data.pixels import Decoder, ImageHeaders, load_pixels
 from ..utils.distributed import Runtime
 from ..utils.errors import require
+from ..utils.files import file_digests
 from ..utils.options import Typed, flag
-from ..utils.run import INHERITED, SPLIT, Run
+from ..utils.run import SPLIT, TRAINED, Run
 from ..utils.tasks import Regression, Task
 from .build import ModelOptions
 from .config import TrainConfig
@@ -53,22 +54,24 @@ def starting_run(run: Run, fold: int, folds: int) -> Run:
     return members[fold % len(members)]
 
 
-def trained_files(run: Run) -> list[str]:
-    """Every file that the run's weights were trained on, by it or by the runs it started from."""
-    split = run.read_json(SPLIT)
+def trained_files(run: Run) -> dict[str, str]:
+    """The path and digest of every file that the run, or one that it started from, trained on."""
+    if run.holds(TRAINED):
+        return run.read_json(TRAINED)
+    split = run.read_json(SPLIT)  # Older runs have only this, and no digests.
     parts = ("train", "val") if run.config["options"]["refit_epochs"] else ("train",)
-    files = [file for part in parts for file in split.get(part, {}).values()]
-    return sorted({*files, *(run.read_json(INHERITED) if run.holds(INHERITED) else ())})
+    return {file: "" for part in parts for file in split.get(part, {}).values()}
 
 
 def seen_rows(run: Run, images: ImageSet, config: TrainConfig) -> np.ndarray:
-    """A mask of the images that the run was trained on, also as resized or renamed copies."""
-    trained = {Path(file).resolve() for file in trained_files(run)}
+    """A mask of the images that the run was trained on, also if they were moved or resized."""
+    trained = {Path(file).resolve(): digest for file, digest in trained_files(run).items()}
     paths = [path.resolve() for path in images.paths]
-    elsewhere = sorted(trained.difference(paths))
-    # A file that has gone can be known only by its name and its folder's.
-    gone = {path.parts[-2:] for path in elsewhere if not path.is_file()}
-    seen = np.array([path in trained or path.parts[-2:] in gone for path in paths])
+    seen = np.array([path in trained for path in paths])
+    elsewhere = sorted(trained.keys() - paths)
+    if gone := {path: trained[path] for path in elsewhere if not path.is_file()}:
+        seen |= np.isin(file_digests(paths), list(gone.values()))
+        seen |= np.isin([p.name for p in paths], [p.name for p, known in gone.items() if not known])
     if others := [path for path in elsewhere if path.is_file()]:
         like_ours = images.stored_size, images.channels, config.data.bands
         dtype = np.result_type(images.pixels.array.dtype, ImageHeaders.of(others).dtype)

@@ -17,7 +17,7 @@ for file in "${TEST:?set TEST to the table of ids, or the folder, to label}" "${
 done
 tables=(${IMAGES:+--image-dir "$IMAGES"} ${ID:+--id-column "$ID"} ${ENCODING:+--encoding "$ENCODING"})
 labelled=(--data "$DATA" ${LABEL:+--label-column "$LABEL"} ${GROUP:+--group-column "$GROUP"})
-labelled+=(${TASK:+--task "$TASK"} ${tables[@]+"${tables[@]}"})
+labelled+=(${TASK:+--task "$TASK"} ${METRIC:+--metric "$METRIC"} ${tables[@]+"${tables[@]}"})
 
 [ -e "$OUT/inspect/report.html" ] ||
   podium inspect "${labelled[@]}" --output-dir "$OUT/inspect" --no-probe
@@ -25,7 +25,7 @@ labelled+=(${TASK:+--task "$TASK"} ${tables[@]+"${tables[@]}"})
 runs=()
 for arch in ${ARCHS:-dinov2_small dinov2_base}; do
   launch train "$arch" "${labelled[@]}" --arch "$arch" \
-    --weights "${WEIGHTS:-default}" ${FOLDS:+--folds "$FOLDS"} ${METRIC:+--metric "$METRIC"} \
+    --weights "${WEIGHTS:-default}" ${FOLDS:+--folds "$FOLDS"} \
     --epochs "${EPOCHS:-4}" ${LR:+--lr "$LR"} ${SIZE:+--image-size "$SIZE"} "$@"
   runs+=("$OUT/$arch")
 done

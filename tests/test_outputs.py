@@ -48,7 +48,7 @@ def test_a_run_and_its_data_are_never_written_over(project, photos, trained, tmp
 def test_the_data_of_the_run_that_a_run_started_from_is_kept(project, trained, tmp_path, fails):
     (data, earlier), run = project, shutil.copytree(trained, tmp_path / "run")
     image, predict = data / "blue/blue0_0.png", ("predict", run, "--data", data / "red", "--output")
-    (run / "inherited.json").write_text(json.dumps([str(image)]))
+    (run / "trained.json").write_text(json.dumps({str(image): ""}))
     assert "was trained on" in fails(*predict, image)
     config = read_json(run / "config.json")
     config["options"]["weights"] = str(earlier)
@@ -69,7 +69,12 @@ def test_a_run_that_stored_no_digests_still_guards_its_table(project, photos, tm
 
 @pytest.mark.parametrize(
     "command, name",
-    [("inspect", "report.html"), ("inspect", "duplicates.csv"), ("train", "val.npz")],
+    [
+        ("inspect", "report.html"),
+        ("inspect", "duplicates.csv"),
+        ("train", "val.npz"),
+        ("find-lr", "find-lr.png"),
+    ],
 )
 def test_a_strangers_file_in_the_output_folder_is_kept(photos, tmp_path, fails, command, name):
     (tmp_path / name).write_text("my own work")

@@ -12,7 +12,17 @@ from PIL import Image
 from podium.models.export import quantize
 from podium.models.export.formats import load_exported
 from podium.models.export.verify import read_inputs
-from tests.helpers import TINY, cli, held_out, make_classes, photo, read_csv, read_json, train
+from tests.helpers import (
+    COLOURS,
+    TINY,
+    cli,
+    held_out,
+    make_classes,
+    photo,
+    read_csv,
+    read_json,
+    train,
+)
 
 CLASSES = "blue", "green", "red"
 
@@ -232,3 +242,16 @@ def test_an_int8_export_that_changes_labels_is_not_kept(trained, tmp_path, fails
     assert "was not kept" in fails("export", trained, "--int8", "--output", path)
     assert path.read_text() == "the earlier file" and list(tmp_path.iterdir()) == [path]
     assert "--int8 writes a .onnx" in fails("export", trained, "--int8", "--output", "model.pt2")
+
+
+def test_a_blend_keeps_the_first_runs_metric_even_if_that_run_is_dropped(tmp_path):
+    colours = dict(zip("012", COLOURS.values(), strict=True))
+    data, blend = make_classes(tmp_path / "data", 12, colours=colours), tmp_path / "blend.json"
+    flags = "--val-share", 0.5, "--metric"
+    weak = train(data, tmp_path / "weak", *flags, "macro-f1", "--epochs", 1, "--lr", 1e-7)
+    good = train(data, tmp_path / "good", *flags, "kappa", "--epochs", 10)
+    assert cli("compare", weak, good, "--tta", 1, "--output", blend) == 0
+    blend.write_text(json.dumps(read_json(blend) | {"weights": [0, 1]}))
+    output = "--output", tmp_path / "p.csv"
+    assert cli("predict", good, weak, "--blend", blend, "--data", data, *output) == 0
+    assert all(row["image"][0] == row["label"] for row in read_csv(tmp_path / "p.csv"))

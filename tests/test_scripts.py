@@ -140,3 +140,25 @@ def test_an_argument_overrides_the_scripts_own_data():
         ["bash", "-c", code], env=os.environ | {"PYTHON": "echo"}, text=True
     )
     assert said.split("--resume ")[1] == "--lr 1 --data b c\n"
+
+
+@pytest.mark.parametrize("metric", ["macro-f1", "rmse"])
+def test_compete_submits_tags_and_numbers(contest, tmp_path, metric):
+    folder, answers = contest
+    tags = metric == "macro-f1"
+    labels = (
+        {"1": "cold sea", "2": "cold", "3": "warm"}
+        if tags
+        else {"1": 100.5, "2": 300.5, "3": 500.5}
+    )
+    for name in ("train/train.csv", "sample_submission_x.csv"):
+        rows = [f"{row['image']},{labels[row['category']]}" for row in read_csv(folder / name)]
+        (folder / name).write_text("\n".join(["image,answer", *rows]))
+    files = {"DATA": "train/train.csv", "TEST": "test_x.csv", "SAMPLE": "sample_submission_x.csv"}
+    variables = {name: folder / file for name, file in files.items()}
+    variables |= {"METRIC": metric, "OUT": tmp_path, "ARCHS": "tiny_cnn", "EPOCHS": 15}
+    succeeds("compete.sh", "--batch-size", 8, **variables, TASK="multilabel" if tags else "")
+    rows, expected = read_csv(tmp_path / "submission.csv"), [labels[a["category"]] for a in answers]
+    assert [row["image"] for row in rows] == [answer["image"] for answer in answers]
+    found = [row["answer"] if tags else float(row["answer"]) for row in rows]
+    assert found == (expected if tags else pytest.approx(expected, abs=60))

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def held_folder(folder: Path) -> Iterator[None]:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def file_digests(paths: Sequence[Path]) -> list[str]:
+    with ThreadPoolExecutor() as pool:  # in parts, since a task for each file takes much memory
+        parts = (paths[start : start + 1024] for start in range(0, len(paths), 1024))
+        return [digest for part in parts for digest in pool.map(file_digest, part)]
 
 
 def write_text(path: Path, text: str) -> None:

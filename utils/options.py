@@ -68,6 +68,8 @@ def convert(value: Any, kind: Any) -> Any:
     elif get_origin(kind) is Literal:
         if value in get_args(kind):
             return value
+    elif kind is str and isinstance(value, list | tuple):  # as for several --label-column
+        return ",".join(convert(item, str) for item in value)
     elif kind is bool or isinstance(value, bool):
         if kind is type(value):
             return value

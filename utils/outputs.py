@@ -8,14 +8,14 @@ from pathlib import Path
 
 from .errors import require
 from .files import file_digest
-from .run import CONFIG, INHERITED, RUN_FILES, SPLIT, TABLE_OPTIONS, Run
+from .run import CONFIG, RUN_FILES, SPLIT, TABLE_OPTIONS, TRAINED, Run
 
 
 def check_output(path: Path, runs: Sequence[Run], inputs: Iterable[Path | None] = ()) -> None:
     """For a file that the user names with --output. It may replace any file but those."""
     require(not path.is_dir(), f"--output {path} is a folder: name a file")
     for name in {path, path.resolve()}:
-        is_runs = any(name.match(pattern) for pattern in RUN_FILES) and _is_run(name.parent)
+        is_runs = any(map(name.match, (*RUN_FILES, "*.tfevents.*"))) and _is_run(name.parent)
         require(not is_runs, f"--output {path} is a file of the run in {name.parent}")
     if not path.exists():
         return
@@ -67,5 +67,5 @@ def _is_training_data(path: Path, run: Run) -> bool:
             return True
     splits = (m.read_json(SPLIT) for m in run.members() if (m.folder / SPLIT).is_file())
     files = [file for split in splits for part in split.values() for file in part.values()]
-    files += [file for m in run.members() if m.holds(INHERITED) for file in m.read_json(INHERITED)]
+    files += [file for m in run.members() if m.holds(TRAINED) for file in m.read_json(TRAINED)]
     return any(image.name == path.name and image.resolve() == path for image in map(Path, files))

@@ -27,11 +27,11 @@ from .tasks import Task, stored_task
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, SPLIT = "config.json", "metrics.jsonl", "summary.json", "split.json"
 WEIGHTS, CHECKPOINT, REPORT = "best.safetensors", "last.pt", "report.html"
-LABEL_ISSUES, INHERITED = "label_issues.csv", "inherited.json"
+LABEL_ISSUES, TRAINED = "label_issues.csv", "trained.json"
 RUN_FILES = (
-    *(CONFIG, METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT, LABEL_ISSUES, INHERITED),
+    *(CONFIG, METRICS, SUMMARY, SPLIT, WEIGHTS, CHECKPOINT, REPORT, LABEL_ISSUES, TRAINED),
     *(f"{split}.npz" for split in ("train", "val", "val_before_refit", "test")),
-    *("fold-[0-9]*", "events.out.tfevents.*"),
+    "fold-[0-9]*",
 )
 TABLE_OPTIONS = ("data", "val_data", "test_data", "extra_data")
 # Files may move between a run and its resumption. The "data" digest tells if they changed.
@@ -48,6 +48,8 @@ class RunOptions(Options):
 def make_config(kind: str, options: Config, **metadata: Any) -> dict[str, Any]:
     """All that is needed to reopen a run, as it reads back from JSON."""
     values = options.values()
+    # Absolute, so that the run can be resumed from any folder.
+    values |= {name: value.absolute() for name, value in values.items() if isinstance(value, Path)}
     tables = (values[name] for name in TABLE_OPTIONS if values.get(name))
     digests = {str(table.resolve()): file_digest(table) for table in tables if table.is_file()}
     config = {"format": FORMAT, "task": kind, **metadata, "tables": digests, "options": values}
@@ -58,8 +60,15 @@ def _changed(names: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any
     return [
         f"{flag(name)} was {old[name]} and is now {new[name]}"
         for name in names
-        if name not in MOVABLE and old[name] != new[name]
+        if name not in MOVABLE and old[name] != new[name] and not _has_moved(name, old, new)
     ]
+
+
+def _has_moved(name: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """--weights may name a file or a run that is now elsewhere."""
+    if name != "weights" or old[name] in ("default", "none"):
+        return False
+    return Path(new[name]).exists() and not Path(old[name]).exists()
 
 
 def _other_data(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
@@ -119,8 +128,7 @@ class Run:
                 used = f"{folder} already holds a run: choose another --output-dir"
                 require(options.resume, f"{used}, or continue its training with --resume")
             else:
-                # Event files have names of their own, so they are never in the way.
-                found = [str(file) for name in RUN_FILES[:-1] for file in folder.glob(name)]
+                found = [str(file) for name in RUN_FILES for file in folder.glob(name)]
                 for files in filter(None, runtime.gather(found)):
                     raise UserError(f"{files[0]} is in the way of a new run")
             try:

@@ -19,7 +19,7 @@ from ...utils.report.html import Html, chart, note, section, table, tag
 from ...utils.report.label_issues import label_cells, label_titles
 from ...utils.run import CONFIG
 from ...utils.spreadsheet import write_csv
-from ...utils.tasks import Multiclass, Task
+from ...utils.tasks import Task
 from ..dataset import ImageSet
 from ..decode import Header
 from ..duplicates import Pair
@@ -37,6 +37,7 @@ SHEET_CLASSES, SHEET_IMAGES, SHOWN_PAIRS, THUMBNAIL = 30, 10, 24, 160
 @dataclass(frozen=True)
 class InspectOptions(Options):
     output_dir: Path | None = option(None, "gets the page and duplicates.csv (default: in runs/)")
+    metric: str | None = option(None, "the score of the baselines, as in train")
     probe: bool = option(True, "also score a linear probe on DINOv2's features, which is slower")
 
     def check_output(self) -> None:
@@ -114,7 +115,7 @@ def describe_duplicates(images: ImageSet, pairs: Sequence[Pair]) -> str:
 def _describe_baselines(task: Task, baselines: Sequence[Baseline]) -> str:
     if not baselines:
         return "no baselines, since there is no validation split"
-    metric = "accuracy" if isinstance(task, Multiclass) else task.metric
+    metric = task.metric
     scores = ", ".join(f"{b.name} {format_score(metric, b.scores[metric])}" for b in baselines)
     name = metric.replace("_", " ")
     return f"{name} to beat, on {baselines[0].scored:,} validation images: {scores}"

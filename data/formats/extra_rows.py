@@ -23,7 +23,7 @@ def from_extra_table(path: Path, options: DataOptions, task: Task, min_confidenc
     """The rows that have a label, as sure as `min_confidence`. The table's split does not count."""
     is_own = read_text(path, options.encoding).startswith("image,")
     options = DataOptions.of(
-        vars(options) | {"task": task.name, "id_column": "1" if is_own else options.id_column}
+        vars(options) | {"task": task.name, "id_column": "image" if is_own else options.id_column}
     )
     table, paths, _ = read_ids(path, options)
     total, options = len(paths), replace(options, label_column=_label_column(table, options, task))
@@ -51,12 +51,7 @@ def from_extra_table(path: Path, options: DataOptions, task: Task, min_confidenc
     separator = getattr(task, "separator", None) if is_own and named == [1] else None
     source = with_targets(source, table, options, taken, separator)
     source = as_task(source, replace(source, titles=task.classes), str(path))
-    try:
-        targets = task.encode(source.labels or [])
-    except KeyError as error:
-        raise UserError(
-            f"{path} has the label {error}, which --data lacks: {some_of(task.classes, 10)}"
-        ) from None
+    targets = known_targets(source, task, path)
     if min_confidence:
         sure = (_confidence(table, chances, targets) >= min_confidence).tolist()
         require(any(sure), f"{path} has no row with a confidence of {min_confidence:g} or more")
@@ -67,13 +62,28 @@ def from_extra_table(path: Path, options: DataOptions, task: Task, min_confidenc
     return replace(source, notes=[note])
 
 
+def known_targets(source: Source, task: Task, path: Path) -> np.ndarray:
+    try:
+        return task.encode(source.labels or [])
+    except KeyError as error:
+        raise UserError(
+            f"{path} has the label {error}, which --data lacks: {some_of(task.classes, 10)}"
+        ) from None
+
+
+def _column_name(table: Table, column: int) -> str:
+    """Its number, unless that is the title of another column, as a class's may be."""
+    number = str(column + 1)
+    return table.title(column) if number in (table.header or ()) else number
+
+
 def _label_column(table: Table, options: DataOptions, task: Task) -> str | None:
     """The columns that `predict` writes, or else those named for --data, if the table has them."""
     titles = [unescape(title) for title in table.header or ()]
     if task.name == "regression" and set(task.classes) <= set(titles):
-        return ",".join(str(titles.index(name) + 1) for name in task.classes)
+        return ",".join(_column_name(table, titles.index(name)) for name in task.classes)
     if titles[:2] == ["image", "label"]:
-        return "2"
+        return _column_name(table, 1)
     with suppress(UserError):
         named_columns(table, options.label_column)
         return options.label_column

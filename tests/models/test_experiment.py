@@ -12,7 +12,7 @@ from podium.models.experiment import Experiment
 from podium.models.stages import classifier_stages
 from podium.utils.errors import UserError
 from podium.utils.run import Run
-from tests.helpers import COLOURS, make_classes, read_json, train, weights
+from tests.helpers import COLOURS, cli, make_classes, read_json, train, weights
 
 TINY = {"arch": "tiny_cnn", "batch_size": 8, "epochs": 3, "val_share": 0.25, "best_by": "last"}
 
@@ -198,3 +198,45 @@ def test_each_fold_starts_from_its_own(photos, prepare, tmp_path):
         torch.testing.assert_close(dict(experiment.new_model(index).state_dict()), weights(fold))
     with pytest.raises(UserError, match="has 2 folds: pass --folds 2"):
         prepare(photos, weights=earlier)
+
+
+def test_an_earlier_runs_images_are_known_after_they_move(photos, prepare, tmp_path):
+    earlier = train(shutil.copytree(photos, tmp_path / "a"), tmp_path / "run", "--epochs", 1)
+    for path in list((tmp_path / "a").rglob("*.png")):
+        path.rename(path.with_name(f"new {path.name}"))
+    experiment = prepare((tmp_path / "a").rename(tmp_path / "b"), weights=earlier, val_share=0.5)
+    held = set(read_json(earlier / "split.json")["val"])
+    assert {name.replace("new ", "") for name in ids(experiment, "val")} == held
+
+
+def test_predicts_own_output_is_read_when_the_classes_are_numbers(prepare, tmp_path):
+    colours = {"0": COLOURS["blue"], "1": COLOURS["red"], "2": COLOURS["green"]}
+    data, new = (make_classes(tmp_path / str(s), 4, s, colours) for s in (10, 11))
+    run, table = train(data, tmp_path / "run", "--epochs", 8), tmp_path / "p.csv"
+    assert cli("predict", run, "--data", new, "--probabilities", "--output", table) == 0
+    images = prepare(data, extra_data=table, extra_image_dir=new, min_confidence=0.4).images
+    rows = images.rows_from("extra")
+    assert len(rows) == 12
+    assert [str(images.targets[row]) for row in rows] == [images.paths[r].parent.name for r in rows]
+
+
+def test_extra_numbers_change_neither_the_split_nor_the_grades(photos, prepare, tmp_path):
+    new = make_classes(tmp_path / "new", 9, seed=1)
+    for name, folder, grade in (("a", photos, lambda at: at % 4), ("b", new, lambda at: at / 7)):
+        rows = [f"{path.name},{grade(at)}" for at, path in enumerate(sorted(folder.rglob("*.png")))]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["image,grade", *rows]))
+    typed = {"image_dir": photos, "task": "regression", "metric": "kappa"}
+    plain = prepare(tmp_path / "a.csv", **typed)
+    more = prepare(tmp_path / "a.csv", extra_data=tmp_path / "b.csv", extra_image_dir=new, **typed)
+    assert ids(plain, "val") == ids(more, "val") and more.task.grades == (0, 1, 2, 3)
+
+
+def test_the_prior_is_what_the_sampler_shows(prepare, tmp_path):
+    make_classes(tmp_path, 24, colours={"common": COLOURS["red"]})
+    make_classes(tmp_path, 4, colours={"rare": COLOURS["blue"]})
+    for typed, rare in (
+        ({}, 1 / 7),
+        ({"sampler": "balanced"}, 0.5),
+        ({"sampler": "top-up", "top_up": 8}, 0.25),
+    ):
+        assert prepare(tmp_path, **typed).task.prior == pytest.approx((1 - rare, rare))

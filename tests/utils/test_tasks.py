@@ -1,5 +1,7 @@
 """Each task's metrics against scikit-learn and SciPy, and its decision rule."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from sklearn import metrics
 from podium.utils.errors import UserError
 from podium.utils.evaluation.blends import fit_weights
 from podium.utils.evaluation.metrics import merit
-from podium.utils.evaluation.predictions import Predictions
+from podium.utils.evaluation.predictions import Predictions, blend
 from podium.utils.tasks import Multiclass, Multilabel, Regression
 
 
@@ -129,3 +131,19 @@ def test_lower_is_better_for_errors():
     assert merit({"rmse": 1}, "rmse") > merit({"rmse": 2}, "rmse")
     assert merit({"auc": 0.9, "loss": 0.1}, "auc") > merit({"auc": 0.9, "loss": 0.2}, "auc")
     assert merit({"auc": 0.9, "loss": 9}, "auc") > merit({"auc": 0.8, "loss": 0.1}, "auc")
+
+
+def test_the_priors_strength_is_fitted_where_its_default_is_wrong():
+    logits, targets = calibrated([0.9, 0.1], 4000)
+    overdone = logits + 0.5 * np.log([0.9, 0.1])
+    found = predictions(Multiclass(("a", "b"), "balanced_accuracy"), overdone, targets)
+    assert found.with_fitted_rule().task.rule == pytest.approx((1.5,), abs=0.26)
+
+
+def test_a_blend_takes_off_each_runs_own_prior_in_either_order():
+    logits, targets = calibrated([0.9, 0.1], 500)
+    plain = predictions(Multiclass(("a", "b"), "balanced_accuracy"), logits, targets)
+    even = replace(plain.task, prior=(0.5, 0.5))
+    balanced = replace(plain, task=even, logits=logits - np.log(plain.task.prior))
+    for parts in ([plain, balanced], [balanced, plain]):
+        assert np.array_equal(blend(parts).decisions, plain.decisions)

@@ -12,6 +12,7 @@ import torch
 
 from ..errors import UserError, require
 from ..run import SUMMARY, Run
+from ..tasks import Task
 from .predictions import Predictions, blend, cross_folds
 
 # A pull towards equal weights, in rows' worth of loss. Without it, few rows or no mistakes would
@@ -23,16 +24,23 @@ PULL_TO_EQUAL = 1.0
 class Blend:
     weights: list[float]  # one for each run. Their sum is the inverse of a temperature
     views: int
-    rule: tuple[float, ...]
+    task: Task  # that of the first run compared, with the rule that was fitted for this blend
 
     def of(self, parts: Sequence[Predictions]) -> Predictions:
-        blended = blend(parts, self.weights)
-        return blended.ruled_by(replace(blended.task, rule=self.rule))
+        blended = blend(
+            [part.ruled_by(self.task.for_run(part.task)) for part in parts], self.weights
+        )
+        return blended.ruled_by(replace(blended.task, rule=self.task.rule))
 
     def state(self) -> dict[str, Any]:
         total = sum(self.weights)
         weights = [weight / total for weight in self.weights]
-        return {"weights": weights, "temperature": 1 / total, "tta": self.views, "rule": self.rule}
+        return {
+            "weights": weights,
+            "temperature": 1 / total,
+            "tta": self.views,
+            "rule": self.task.rule,
+        }
 
     @classmethod
     def read(cls, path: Path, runs: Sequence[Run]) -> tuple[list[Run], Self]:
@@ -46,8 +54,8 @@ class Blend:
         given = {identity(run): run for run in runs}
         require(given.keys() == weights.keys(), f"{path} was fitted on other runs than those given")
         used = {name: weight / temperature for name, weight in weights.items() if weight}
-        blend = cls(list(used.values()), views, tuple(stored.get("rule", ())))
-        return [given[name] for name in used], blend
+        task = replace(given[stored["runs"][0]].task, rule=tuple(stored.get("rule", ())))
+        return [given[name] for name in used], cls(list(used.values()), views, task)
 
 
 def identity(run: Run) -> str:
@@ -84,4 +92,4 @@ def cross_fitted_blend(parts: Sequence[Predictions]) -> Predictions:
     for held in cross_folds(len(logits)):
         weights = fit_weights([part.select(~held) for part in parts])
         logits[held] = blend(parts, weights.tolist()).logits[held]
-    return replace(parts[0], logits=logits)
+    return replace(blend(parts, fit_weights(parts).tolist()), logits=logits)

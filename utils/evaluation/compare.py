@@ -1,7 +1,7 @@
 """Runs and their blends on the same held-out rows, with paired bootstrap intervals."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,7 +56,7 @@ def _lines(runs: Mapping[str, Predictions], views: int) -> dict[str, tuple[Predi
     if count > 1 or parts[0].task.name != "regression":  # One classifier still gets a temperature.
         lines[FITTED] = cross_fitted_blend(parts), fit_weights(parts)
     ruled = {name: (part.with_fitted_rule(), weights) for name, (part, weights) in lines.items()}
-    return {name: (p, Blend(w.tolist(), views, p.task.rule)) for name, (p, w) in ruled.items()}
+    return {name: (p, Blend(w.tolist(), views, p.task)) for name, (p, w) in ruled.items()}
 
 
 def score_table(lines: Mapping[str, Predictions], reference: str) -> dict[str, dict[str, Any]]:
@@ -107,7 +107,7 @@ def compare_runs(
         for name, run in runs.items():
             stored = run.validated_split() if split == "val" else split
             part = with_tta(run, split, views) if views > 1 else run.predictions(stored)
-            found[name] = part.by_content().ruled_by(replace(task, rule=()))
+            found[name] = part.by_content().ruled_by(task.for_run(run.task))
         return _aligned(found)
 
     # After a refit the stored weights have trained on validation, and must not predict it again.
@@ -136,7 +136,9 @@ def compare_runs(
     shown = {name: shown[name] for name in order if name in shown}
     reference = max(runs, key=lambda name: merit(shown[name].scores(), task.metric))
     chosen = max(choices, key=lambda name: choices[name][0], default=MEAN)
-    recipe = choices[chosen][1] if choices else Blend([1 / len(runs)] * len(runs), 1, ())
+    recipe = (
+        choices[chosen][1] if choices else Blend([1 / len(runs)] * len(runs), 1, task.for_run(task))
+    )
     return {
         "runs": [identity(run) for run in runs.values()],
         "metric": task.metric,

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import require
+
 Function = Callable[[np.ndarray, np.ndarray], float]
 CLASSES, NUMBERS = ("multiclass", "multilabel"), ("regression",)
 
@@ -82,21 +84,35 @@ def _error(title: str, name: str) -> Metric:
 _f1 = partial(_sklearn, "f1_score", zero_division=np.nan)
 # A key is the metric's name in summary.json. --metric spells it with hyphens.
 METRICS = {
-    "accuracy": Metric("Accuracy", partial(_sklearn, "accuracy_score"), CLASSES, True),
-    "f1": Metric("Weighted F1", partial(_f1, average="weighted"), CLASSES, True),
-    "macro_f1": Metric("Macro F1", partial(_f1, average="macro"), CLASSES, True),
-    "balanced_accuracy": Metric("Balanced accuracy", _balanced_accuracy, CLASSES, True),
+    "accuracy": Metric(
+        "Accuracy", partial(_sklearn, "accuracy_score"), CLASSES, takes_decisions=True
+    ),
+    "f1": Metric("Weighted F1", partial(_f1, average="weighted"), CLASSES, takes_decisions=True),
+    "macro_f1": Metric("Macro F1", partial(_f1, average="macro"), CLASSES, takes_decisions=True),
+    "balanced_accuracy": Metric(
+        "Balanced accuracy", _balanced_accuracy, CLASSES, takes_decisions=True
+    ),
     "auc": Metric("AUC", partial(_by_column, partial(_sklearn, "roc_auc_score")), CLASSES),
     "map": Metric(
         "mAP", partial(_by_column, partial(_sklearn, "average_precision_score")), CLASSES
     ),
     "log_loss": Metric("Log loss", _log_loss, CLASSES, higher_is_better=False),
-    "kappa": Metric("Quadratic kappa", _kappa, ("multiclass", "regression"), True),
+    "kappa": Metric("Quadratic kappa", _kappa, ("multiclass", "regression"), takes_decisions=True),
     "rmse": _error("RMSE", "root_mean_squared_error"),
     "mae": _error("MAE", "mean_absolute_error"),
     "r2": Metric("R²", partial(_sklearn, "r2_score"), NUMBERS),
     "spearman": Metric("Spearman", partial(_by_column, _spearman), NUMBERS),
 }
+
+
+METRIC_NAMES = ", ".join(key.replace("_", "-") for key in METRICS)
+
+
+def metric_key(name: str | None) -> str:
+    """The key in METRICS of what was given as --metric, or "" if nothing was."""
+    key = (name or "").replace("-", "_")
+    require(key in ("", *METRICS), f"--metric must be one of {METRIC_NAMES}, not {name!r}")
+    return key
 
 
 def merit(scores: Mapping[str, float], name: str) -> tuple[float, float]:

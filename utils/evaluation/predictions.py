@@ -139,12 +139,8 @@ def concatenate(parts: Sequence[Predictions]) -> Predictions:
 
 
 def blend(parts: Sequence[Predictions], weights: Sequence[float] | None = None) -> Predictions:
-    """The weighted sum of the logits of parts that have the same rows. By default, their mean.
-
-    It takes the first part's task, with the mean of the rules that are of the same kind.
-    """
+    """The weighted sum of the logits of parts that have the same rows. By default, their mean."""
     first, weights = parts[0], weights or [1 / len(parts)] * len(parts)
     logits = sum(part.logits * weight for part, weight in zip(parts, weights, strict=True))
-    rules = [p.task.rule for p in parts if p.task.metric == first.task.metric and p.task.rule]
-    task = replace(first.task, rule=tuple(np.mean(rules, 0).tolist()) if rules else ())
+    task = first.task.blended([part.task for part in parts], weights)
     return replace(first.ruled_by(task), logits=np.asarray(logits, first.logits.dtype))

@@ -97,6 +97,15 @@ class Task(ABC):
         """The criterion of each row, from stored logits and targets."""
         return self.criterion(logits, targets)["loss"]
 
+    def for_run(self, own: "Task") -> Self:
+        """This task and its metric, with no fitted rule, for the logits of another run."""
+        return replace(self, rule=())
+
+    def blended(self, parts: Sequence["Task"], weights: Sequence[float]) -> Self:
+        """For a weighted sum of the parts' logits. The rules of the same metric are averaged."""
+        rules = [part.rule for part in parts if part.metric == self.metric and part.rule]
+        return replace(self, rule=tuple(np.mean(rules, 0).tolist()) if rules else ())
+
     def fitted(self, logits: np.ndarray, targets: np.ndarray) -> Self:
         return replace(self, rule=tuple(map(float, self.fit_rule(logits, targets))))
 
@@ -118,4 +127,5 @@ class Task(ABC):
 
     def state(self) -> dict[str, Any]:
         """What config.json holds of it."""
-        return {spec.name: getattr(self, spec.name) for spec in fields(self)[3:]}
+        shared = {spec.name for spec in fields(Task)}
+        return {name: value for name, value in vars(self).items() if name not in shared}

@@ -59,6 +59,18 @@ class Multiclass(Task):
         counts = self.counts(targets).clip(1)
         return replace(self, prior=tuple((counts / counts.sum()).tolist()))
 
+    def for_run(self, own: Task) -> Self:
+        """A run's logits hold the prior of its own training, which older runs did not store."""
+        assert isinstance(own, Multiclass)
+        return replace(self, rule=(), prior=own.prior or self.prior)
+
+    def blended(self, parts: Sequence[Task], weights: Sequence[float]) -> Self:
+        task = super().blended(parts, weights)
+        if self.metric not in PRIOR_STRENGTH:
+            return task
+        log_priors = np.log([self.for_run(part).prior for part in parts])
+        return replace(task, prior=tuple(np.exp(np.dot(weights, log_priors)).tolist()))
+
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import require
 from ..options import Options, option
+from ..outputs import require_own
 from ..report.figures import figure_png, range_figure
 from ..run import Run
 from .stage import Stage
@@ -41,6 +42,13 @@ class RangeOptions(Options):
             schedule=self,
             min_head_lr=min_head_lr,
             sampler=lambda *position: main.sampler(*position)[: images * main.optim.accumulate],
+        )
+
+    def check_output(self, run: Run) -> None:
+        require_own(run.folder / "find-lr.json", r'{\s*"suggestion"')
+        require(
+            run.holds("find-lr.json") or not run.holds("find-lr.png"),
+            f"{run.folder / 'find-lr.png'} is not from this command: choose another --output-dir",
         )
 
     def write_result(self, losses: Sequence[float], run: Run) -> None:
