@@ -38,7 +38,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PODIUM_CACHE") or base / "podium").expanduser() / "entries"
 
 
-def _limit() -> float:
+def size_limit() -> float:
     text = os.environ.get("PODIUM_CACHE_GB") or DEFAULT_LIMIT_GB
     try:
         return float(text) * GIGABYTE
@@ -63,7 +63,7 @@ def _make_room(needed: int) -> None:
             elif time.time() - used > ABANDONED_SECONDS:
                 shutil.rmtree(entry, ignore_errors=True)
     held = sum(size for _, size, _ in entries)
-    room = min(_limit(), held + shutil.disk_usage(folder).free - DISK_RESERVE)
+    room = min(size_limit(), held + shutil.disk_usage(folder).free - DISK_RESERVE)
     if needed > room:
         raise NoRoom(
             f"{needed / GIGABYTE:.2g} GB do not fit in {folder.parent} "
@@ -120,7 +120,7 @@ class Chunk(NamedTuple):
     note: Any = None
 
 
-Notes = dict[str, Any]  # stored beside an array, as JSON
+Notes = dict[str, Any]  # stored beside an array: more arrays, and anything that JSON can hold
 
 
 def shared_array(
@@ -149,7 +149,9 @@ def shared_array(
             with suppress(OSError):  # The first rank gets it too.
                 _write_share(outcome, chunks(), runtime)
         if isinstance(outcome, str):
-            outcome = _read(Path(outcome)) or NoRoom(f"cannot read {outcome} (see PODIUM_CACHE)")
+            outcome = read_array(Path(outcome)) or NoRoom(
+                f"cannot read {outcome} (see PODIUM_CACHE)"
+            )
     for error in filter(None, runtime.gather_here(isinstance(outcome, NoRoom) and str(outcome))):
         raise NoRoom(error)
     return outcome
@@ -216,14 +218,17 @@ def _finish(draft: Path, chunks: list[_Written], merge: Callable[[list[Any]], No
         file.truncate(rows * row_bytes)
         os.fsync(file.fileno())
     notes = merge([chunk.note for chunk in chunks])
-    layout = {"dtype": dtype.name, "shape": [rows, *row_shape], "notes": notes}
+    for name in [name for name, note in notes.items() if isinstance(note, np.ndarray)]:
+        np.save(draft / f"{name}.npy", notes.pop(name))
+    layout: Notes = {"dtype": dtype.name, "shape": [rows, *row_shape], "notes": notes}
+    layout["arrays"] = [file.stem for file in draft.glob("*.npy")]
     (draft / "layout.json").write_text(json.dumps(layout))
 
 
 def _made(key: str, needed: int, fill: Callable[[Path], None]) -> tuple[np.ndarray, Notes] | NoRoom:
     try:
         for _ in range(2):
-            if found := _read(entry := cached_folder(key, needed, fill)):
+            if found := read_array(entry := cached_folder(key, needed, fill)):
                 return found
             shutil.rmtree(entry, ignore_errors=True)
     except NoRoom as error:
@@ -231,12 +236,13 @@ def _made(key: str, needed: int, fill: Callable[[Path], None]) -> tuple[np.ndarr
     return NoRoom(f"cannot read back {entry} (see PODIUM_CACHE)")
 
 
-def _read(entry: Path) -> tuple[np.ndarray, Notes] | None:
+def read_array(entry: Path) -> tuple[np.ndarray, Notes] | None:
     try:
         layout = json.loads((entry / "layout.json").read_text())
-        if layout["shape"][0] == 0:  # an empty file cannot be mapped
-            return np.empty(layout["shape"], layout["dtype"]), layout["notes"]
-        array = np.memmap(entry / "array", layout["dtype"], "r", shape=tuple(layout["shape"]))
-        return np.asarray(array), layout["notes"]
-    except (OSError, ValueError):  # evicted just now, or cut short by a clean-up tool
+        shape, dtype, names = tuple(layout["shape"]), layout["dtype"], layout.get("arrays", ())
+        notes = layout["notes"] | {name: np.load(entry / f"{name}.npy") for name in names}
+        if 0 in shape:  # An empty file cannot be mapped.
+            return np.empty(shape, dtype), notes
+        return np.asarray(np.memmap(entry / "array", dtype, "r", shape=shape)), notes
+    except (OSError, ValueError, EOFError):  # evicted just now, or cut short by a clean-up tool
         return None

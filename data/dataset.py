@@ -117,7 +117,8 @@ class ImageSet(Files):
     ) -> Loader:
         store, classes = DeviceArray(self.pixels.array, runtime), len(self.classes)
         targets = self.task.training_targets(self.targets)
-        return Loader(store, self.pixels.digest, targets, classes, size, batch_size, augmentation)
+        settings = classes, size, batch_size, augmentation
+        return Loader(store, self.pixels.digest, targets, *settings, keys=self.pixels.keys)
 
     def statistics_unless_photos(self, rows: np.ndarray) -> tuple[list[float], list[float]] | None:
         """Each band's mean and deviation in 0-1. Ordinary photos take their weights' own."""

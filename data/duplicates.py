@@ -46,7 +46,7 @@ def find_duplicates(
     """
     count = pixels.shape[0]
     if prints is None:
-        prints = fingerprints(pixels, range(count), turned)
+        prints = fingerprints(pixels, np.arange(count), turned)
     thumbnails, spans = prints["thumbnail"], prints["span"]
     _, originals, kinds = np.unique(prints["digest"], return_index=True, return_inverse=True)
     copies = np.flatnonzero(originals[kinds] != np.arange(count)).tolist()

@@ -3,14 +3,16 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..utils.distributed import Runtime
 from . import reframed
-from .cache import Chunk, NoRoom, key_of, shared_array
+from .cache import NoRoom, key_of
 from .pixels import Pixels
+from .row_cache import Part, cached_rows
 from .thumbnails import THUMBNAIL_SIDE, brightness_of, chunk_rows, chunks, shrink
 
 
@@ -33,12 +35,12 @@ def _layout(pixels: Any, with_sketch: bool) -> np.dtype:
     )
 
 
-def fingerprints(pixels: Any, rows: range, with_sketch: bool) -> np.ndarray:
+def fingerprints(pixels: Any, rows: np.ndarray, with_sketch: bool) -> np.ndarray:
     """A record for each of these rows of `pixels`, [N, H, W, C]."""
     prints = np.empty(len(rows), _layout(pixels, with_sketch))
     step = _rows_a_read(pixels)
     for start in range(0, len(rows), step):
-        read = np.ascontiguousarray(pixels[np.array(rows[start : start + step])])
+        read = np.ascontiguousarray(pixels[rows[start : start + step]])
         for images, part in zip(chunks(read, pixels), chunks(prints[start:], pixels), strict=False):
             small = shrink(images, THUMBNAIL_SIDE)
             part["thumbnail"], part["span"] = brightness_of(small), np.ptp(small, axis=(1, 2, 3))
@@ -52,14 +54,14 @@ def shared_fingerprints(pixels: Pixels, with_sketch: bool, runtime: Runtime) -> 
     """Taken by all of a machine's ranks, and kept in the cache. None if it has no room."""
     array, layout = pixels.array, _layout(pixels.array, with_sketch)
 
-    def shares() -> Iterator[Chunk]:
-        step = _rows_a_read(array)
-        for rows in runtime.share("looking for duplicates", len(array), step):
-            yield Chunk(rows.start, fingerprints(array, rows, with_sketch)[:, None].view(np.uint8))
+    def parts(missing: np.ndarray) -> Iterator[Part]:
+        for share in runtime.share("looking for duplicates", len(missing), _rows_a_read(array)):
+            prints = fingerprints(array, missing[share], with_sketch)
+            yield Part(share.start, prints[:, None].view(np.uint8))
 
-    key = key_of("fingerprints", pixels.digest, layout)
-    try:
-        stored, _ = shared_array(key, len(array) * layout.itemsize, shares, runtime)
-    except NoRoom:
-        return None
-    return stored.view(layout)[:, 0]
+    if pixels.keys is not None:
+        kind = key_of("fingerprints", array.shape[1:], array.dtype, layout)
+        with suppress(NoRoom):
+            stored = cached_rows(kind, pixels.keys, layout.itemsize, parts, runtime).values
+            return stored[:].view(layout)[:, 0]
+    return None

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from ..utils.distributed import Runtime
 from ..utils.options import Size
-from .cache import Chunk, key_of, shared_array
+from .cache import key_of
 from .pixels import Decoder
+from .row_cache import KEY, Part, Scattered, cached_rows
 from .transforms.pipeline import augment, mix, resize
 from .transforms.presets import Augmentation
 
@@ -62,7 +63,7 @@ class Batch(NamedTuple):
 class DeviceArray:
     """An array whose rows are read onto the device. On a GPU it stays there if it is small."""
 
-    array: np.ndarray | Decoder
+    array: np.ndarray | Scattered | Decoder
     runtime: Runtime
     _ready: dict[bytes, Future[np.ndarray]] = field(default_factory=dict, compare=False)
 
@@ -73,10 +74,12 @@ class DeviceArray:
             return None
         if self.array.nbytes > RESIDENT_FRACTION * torch.cuda.mem_get_info(device)[0]:
             return None
-        raw = self.array.view(np.uint8)  # as bytes, since CUDA cannot index uint16
-        resident = torch.empty(raw.shape, dtype=torch.uint8, device=device)
-        for start in range(0, len(raw), 256):
-            resident[start : start + 256] = torch.tensor(raw[start : start + 256])
+        *shape, last = self.array.shape  # It is kept as bytes, since CUDA cannot index uint16.
+        shape.append(last * self.array.dtype.itemsize)
+        resident = torch.empty(shape, dtype=torch.uint8, device=device)
+        for start in range(0, len(resident), 256):
+            raw = self.array[start : start + 256].view(np.uint8)
+            resident[start : start + 256] = torch.tensor(raw)
         return resident
 
     def read(self, rows: np.ndarray) -> Tensor:
@@ -93,7 +96,7 @@ class DeviceArray:
         self, items: Iterable[Item], rows_of: Callable[[Item], np.ndarray]
     ) -> Iterator[Item]:
         """The items in turn. While one is in use, `read` has its rows ready."""
-        is_quick = self.runtime.device.type == "cpu" and isinstance(self.array, np.ndarray)
+        is_quick = self.runtime.device.type == "cpu" and not isinstance(self.array, Decoder)
         if is_quick or self._resident is not None:
             yield from items
             return
@@ -135,6 +138,7 @@ class Loader:
     batch_size: int
     augmentation: Augmentation = field(default_factory=Augmentation)
     features: Features | None = None  # stand in for the pixels
+    keys: np.ndarray | None = None  # of each row, if its input depends on its own pixels alone
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -212,21 +216,19 @@ class Loader:
             values = values.float().clamp(-65504, 65504).half()
             return (values.permute(0, 2, 3, 1) if values.ndim == 4 else values).cpu().numpy()
 
-        def chunks() -> Iterator[Chunk]:
-            label = "computing the frozen layers once"
-            parts = self.runtime.share(label, len(rows), self.batch_size)
-            for part in self.read_ahead(parts, lambda part: rows[part]):
-                self.runtime.seed(part.start)  # A detector's views draw their colours.
-                yield Chunk(part.start, features(rows[part]))
+        def parts(missing: np.ndarray) -> Iterator[Part]:
+            label, wanted = "computing the frozen layers once", rows[missing]
+            shares = self.runtime.share(label, len(wanted), self.batch_size)
+            for share in self.read_ahead(shares, lambda share: wanted[share]):
+                self.runtime.seed(share.start)  # A detector's views draw their colours.
+                yield Part(share.start, features(wanted[share]))
 
-        how = (
-            self.size,
-            self.batch_size,
-            self.start,
-            groups,
-            self.runtime.device.type,
-            self.runtime.amp,
-        )
-        key = key_of("features", self.digest, rows.tolist(), weights_key, how)
-        array, _ = shared_array(key, len(rows) * features(rows[:1]).nbytes, chunks, self.runtime)
-        return replace(self, features=Features(DeviceArray(array, self.runtime), rows, groups))
+        runtime, stored = self.runtime, self.store.array
+        how = self.size, self.batch_size, self.start, groups, runtime.device.type, runtime.amp
+        kind = key_of("features", weights_key, how, stored.shape[1:], stored.dtype)
+        if self.keys is None:  # The rows are then found only all together.
+            kind, keys = key_of(kind, self.digest, rows.tolist()), rows.astype(KEY)
+        else:
+            keys = self.keys[rows]
+        array = cached_rows(kind, keys, features(rows[:1]).nbytes, parts, runtime).values
+        return replace(self, features=Features(DeviceArray(array, runtime), rows, groups))

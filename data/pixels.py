@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,16 +15,16 @@ import numpy as np
 
 from ..utils.distributed import Runtime
 from ..utils.options import Size
-from .cache import Chunk, NoRoom, Notes, entry_path, key_of, remove_entry, shared_array
+from .cache import NoRoom, key_of
 from .decode import BadImage, ImageLike, name_of, probe, read_image
 from .depth import Depth, Peaks, is_narrow, peak_of, summarise
 from .readers import Header
-from .scans import Scan, merge
+from .row_cache import KEY, Part, Problems, Rows, Scattered, cached_rows, row_key
+from .scans import joined_crc, scan
 
 Result = TypeVar("Result")
 CHUNK_BYTES = 32 * 2**20
 DEPTH_SAMPLE = 32  # files that tell how much of their range a set's 16-bit files use
-Problems = dict[int, str]  # row -> a message that names the file and the cause
 # Threads are enough, since the decoders release the interpreter's lock.
 THREADS = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
 
@@ -212,24 +212,25 @@ class Decoder:
             )
         return self.depth.misfit(image)
 
-    def chunks(self, runtime: Runtime) -> Iterator[Chunk]:
-        """This rank's share of the readable images, each chunk with its `Scan`."""
+    def parts(self, rows: np.ndarray, runtime: Runtime) -> Iterator[Part]:
+        """This rank's share of the rows, decoded and scanned."""
         step = int(np.clip(CHUNK_BYTES // np.prod(self.shape[1:]), THREADS, 8 * THREADS))
-        for part in runtime.share("decoding", len(self), runtime.once_here(lambda: step)):
-            pixels, problems = self.decode(np.array(part))
-            yield Chunk(part.start, pixels, Scan.of(pixels, problems))
+        for share in runtime.share("decoding", len(rows), runtime.once_here(lambda: step)):
+            pixels, problems = self.decode(rows[share])
+            yield Part(share.start, pixels, scan(pixels), problems)
 
 
 @dataclass(frozen=True)
 class Pixels:
     """The readable files' pixels. An unreadable file has no row, so it can never get an answer."""
 
-    array: np.ndarray | Decoder
+    array: np.ndarray | Scattered | Decoder
     files: np.ndarray  # which of the given paths each row is
     problems: Problems
     digest: str  # of the pixels themselves, so the same on every machine
     any_range: bool
     peaks: Peaks | None = None  # of 16-bit pixels. A run stores them, to judge new files' depth.
+    keys: np.ndarray | None = None  # of each row's pixels, to find again what was made of them
 
 
 def file_stamp(path: Path) -> tuple[Any, ...]:
@@ -240,46 +241,29 @@ def file_stamp(path: Path) -> tuple[Any, ...]:
     return str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _cached(
-    decoder: Decoder, stamps: str, runtime: Runtime, with_pixels: bool
-) -> tuple[np.ndarray, Notes]:
-    """Without the pixels, the entry still spares the next run a pass over the files."""
-
-    def chunks() -> Iterator[Chunk]:
-        for chunk in decoder.chunks(runtime):
-            yield chunk if with_pixels else chunk._replace(rows=chunk.rows[:0])
-
-    key = stamps if with_pixels else key_of("scan", stamps)
-    needed = len(decoder) * decoder.row_bytes if with_pixels else 1
-    load = partial(shared_array, key, needed, chunks, runtime, partial(merge, decoder.row_bytes))
-    is_old = runtime.once_here(entry_path(key).is_dir)
-    array, notes = load()
-    if is_old and notes["problems"]:
-        # The cause may have passed, as low memory does, and decoders do not always say which it is.
-        failed = [row for row, _ in notes["problems"]]
-        retry = partial(_attempt, lambda row: len(decoder._fitted(row)), failed)
-        recovered, problems = runtime.once_here(retry)
-        if not recovered:
-            return array, notes | {"problems": sorted(problems.items())}
-        runtime.once_here(partial(remove_entry, entry_path(key)))
-        return load()
-    return array, notes
+def _joined(parts: Iterable[Part]) -> Rows:
+    _, pixels, scans, problems = zip(*sorted(parts, key=lambda part: part.start), strict=True)
+    every_problem = {row: text for part in problems for row, text in part.items()}
+    return Rows(np.concatenate(pixels), np.concatenate(scans), every_problem)
 
 
-def _from_files(
-    decoder: Decoder, paths: Sequence[Path | str], runtime: Runtime
-) -> tuple[np.ndarray | None, Notes]:
-    """No array if it does not fit in the cache. Bad files are then still named before training."""
-    how = replace(decoder, paths=())
-    stamps = runtime.once_here(lambda: key_of("pixels", [file_stamp(Path(p)) for p in paths], how))
+def _from_files(decoder: Decoder, paths: Sequence[Path | str], runtime: Runtime) -> Rows:
+    """If the pixels do not fit in the cache, the rows are empty, but bad files are still named."""
+
+    def scans(rows: np.ndarray) -> Iterator[Part]:
+        for part in decoder.parts(rows, runtime):
+            yield part._replace(values=np.empty((len(part.values), 0)))
+
+    how, stamps = replace(decoder, paths=()), (ascii(file_stamp(Path(p))).encode() for p in paths)
+    keys = runtime.once_here(lambda: np.fromiter(map(row_key, stamps), KEY))
     try:
-        return _cached(decoder, stamps, runtime, with_pixels=True)
+        pixels = partial(decoder.parts, runtime=runtime)
+        return cached_rows(key_of("pixels", how), keys, decoder.row_bytes, pixels, runtime)
     except NoRoom as error:
-        runtime.log(f"note: decoding in every epoch, which takes more CPU: {error}")
-    with suppress(NoRoom):
-        return None, _cached(decoder, stamps, runtime, with_pixels=False)[1]
-    shares = runtime.gather_here([(chunk.start, chunk.note) for chunk in decoder.chunks(runtime)])
-    return None, merge(decoder.row_bytes, [scan for _, scan in sorted(chain(*shares))])
+        runtime.log(f"note: decoding on the fly, which is slower: {error}")
+    with suppress(NoRoom):  # This spares the next run a pass over the files.
+        return cached_rows(key_of("scans", how), keys, 0, scans, runtime)
+    return _joined(chain(*runtime.gather_here(list(scans(np.arange(len(keys)))))))
 
 
 def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
@@ -288,18 +272,16 @@ def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
     Files go through the cache. Images that are in memory have no stamp, and stay in memory.
     """
     paths = [path for path in decoder.paths if isinstance(path, Path | str)]
-    array: np.ndarray | Decoder | None
+    array: np.ndarray | Scattered | Decoder
     if len(paths) < len(decoder):
-        _, parts, scans = zip(*decoder.chunks(runtime.alone()), strict=True)
-        array, notes = np.concatenate(parts), merge(decoder.row_bytes, scans)
+        array, scans, problems = _joined(decoder.parts(np.arange(len(decoder)), runtime.alone()))
     else:
-        array, notes = _from_files(decoder, paths, runtime)
+        array, scans, problems = _from_files(decoder, paths, runtime)
     runtime.barrier()
-    problems = dict(notes["problems"])
     files = np.setdiff1d(np.arange(len(decoder)), list(problems))
-    if array is None:
+    if array.shape[1] == 0:
         array = replace(decoder, paths=[decoder.paths[file] for file in files])
     layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
-    digest = key_of(notes["checksum"], len(files), layout)
-    peaks = notes["peaks"] and tuple(notes["peaks"])
-    return Pixels(array, files, problems, digest, decoder.any_range, peaks)
+    digest = key_of(joined_crc(scans["crc"].tolist(), decoder.row_bytes), len(files), layout)
+    peaks = summarise(scans["peak"].tolist()) if len(files) and decoder.dtype == np.uint16 else None
+    return Pixels(array, files, problems, digest, decoder.any_range, peaks, scans["content"])

@@ -1,33 +1,22 @@
-"""What decoding notes about each chunk of a set, in a form that several ranks can add up."""
+"""What decoding notes about each image, from which a whole set's digest and peaks follow."""
 
 import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
 
 import numpy as np
 
-from .depth import peak_of, summarise
+from .depth import peak_of
+from .row_cache import KEY, row_key
+
+SCAN = np.dtype([("content", KEY), ("crc", np.uint32), ("peak", np.float64)])
 
 
-class Scan(NamedTuple):
-    problems: list[tuple[int, str]]
-    checksums: list[int]  # the CRC-32 of each readable image
-    peaks: list[float]
-
-    @classmethod
-    def of(cls, pixels: np.ndarray, problems: dict[int, str]) -> Self:
-        peaks = list(map(peak_of, pixels)) if pixels.dtype == np.uint16 else []
-        return cls(list(problems.items()), list(map(zlib.crc32, pixels)), peaks)
-
-
-def merge(row_bytes: int, scans: Sequence[Scan]) -> dict[str, Any]:
-    """The whole set's problems, checksum and peaks, from its chunks' in order."""
-    peaks = [peak for scan in scans for peak in scan.peaks]
-    return {
-        "problems": [problem for scan in scans for problem in scan.problems],
-        "checksum": joined_crc((crc for scan in scans for crc in scan.checksums), row_bytes),
-        "peaks": summarise(peaks) if peaks else None,
-    }
+def scan(pixels: np.ndarray) -> np.ndarray:
+    """A record for each of [N, H, W, C]. Only 16-bit images need a peak."""
+    is_deep = pixels.dtype == np.uint16
+    return np.array(
+        [(row_key(x.data), zlib.crc32(x), peak_of(x) if is_deep else 0) for x in pixels], SCAN
+    )
 
 
 def joined_crc(checksums: Iterable[int], length: int) -> int:

@@ -99,6 +99,6 @@ def test_a_passing_failure_is_not_kept_as_the_files(tmp_path, cpu, monkeypatch, 
         patch.setattr(Photo, "decode", fail_on_grey)
         assert cause in load_pixels(decoder, cpu).problems[1]
     pixels = load_pixels(decoder, cpu)
-    assert list(pixels.problems) == [2] and (pixels.array[1] == 9).all()
-    monkeypatch.delattr(Decoder, "chunks")  # A file that stays bad does not undo the cache.
+    assert list(pixels.problems) == [2] and (pixels.array[np.array([1])] == 9).all()
+    monkeypatch.delattr(Photo, "decode")  # A file that stays bad does not undo the cache.
     assert load_pixels(decoder, cpu).problems == pixels.problems

@@ -4,12 +4,13 @@ import errno
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Barrier, current_thread
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from podium.data import pixels as module
 from podium.data.cache import Chunk, NoRoom, cache_folder, key_of, shared_array
@@ -71,9 +72,11 @@ def test_each_file_is_decoded_once_and_the_digest_is_the_whole_arrays(
     decoded.clear()
     monkeypatch.setenv("PODIUM_CACHE_GB", limit)
     results = on_each_rank(lambda runtime: load_pixels(decoder, runtime))
-    if limit != "0":  # The next run reads no file again, even if the pixels did not fit.
-        results += on_each_rank(lambda runtime: load_pixels(decoder, runtime))
     assert sorted(np.concatenate(decoded)) == list(range(50))
+    if limit != "0":  # The next run tries only the bad files, even if the pixels did not fit.
+        decoded.clear()
+        results += on_each_rank(lambda runtime: load_pixels(decoder, runtime))
+        assert np.concatenate(decoded).tolist() == [5, 30]
     for pixels in results:
         assert isinstance(pixels.array, Decoder) == (limit != "1")
         assert list(pixels.problems) == [5, 30]
@@ -100,7 +103,39 @@ def test_features_and_fingerprints_do_not_depend_on_the_ranks(decoder, cpu, monk
     alone, _ = work(cpu)
     for features, prints in results:
         assert torch.equal(features, alone)
-        assert prints.tobytes() == fingerprints(pixels.array, range(48), True).tobytes()
+        assert prints.tobytes() == fingerprints(pixels.array, np.arange(48), True).tobytes()
+
+
+def test_new_and_changed_files_cost_only_themselves(photos, tmp_path, cpu, decoded):
+    paths, computed = sorted(shutil.copytree(photos, tmp_path / "photos").rglob("*.png")), []
+
+    def load(paths):
+        pixels = load_pixels(Decoder(paths, SIZE, 3, None, np.dtype("uint8")), cpu)
+        rows, store = np.arange(len(paths)), DeviceArray(pixels.array, cpu)
+        loader = Loader(store, pixels.digest, rows, 1, SIZE, 5, keys=pixels.keys)
+        loader = loader.with_features(rows, 1, "", lambda x: computed.append(len(x)) or x.mean(3))
+        prints = shared_fingerprints(pixels, True, cpu)
+        return pixels.digest, *(
+            x.tobytes() for x in (pixels.array[rows], loader.inputs(rows).numpy(), prints)
+        )
+
+    load(paths[::2])
+    load(paths[3:])
+    Image.open(paths[9]).rotate(180).save(paths[9])
+    decoded.clear(), computed.clear()
+    grown = load(paths)
+    assert np.concatenate(decoded).tolist() == [1, 9]
+    assert computed == [1, 2]  # one row to learn the shape, and the two
+    shutil.rmtree(cache_folder())
+    assert load(paths) == grown
+
+
+def test_a_set_that_outgrows_the_limit_is_streamed(decoder, cpu, monkeypatch):
+    monkeypatch.setenv("PODIUM_CACHE_GB", "0.0001")
+    assert isinstance(
+        load_pixels(replace(decoder, paths=decoder.paths[:30]), cpu).array, np.ndarray
+    )
+    assert isinstance(load_pixels(decoder, cpu).array, Decoder)
 
 
 def test_a_full_disk_on_one_rank_is_no_room_on_all():
