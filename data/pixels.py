@@ -231,6 +231,7 @@ class Pixels:
     any_range: bool
     peaks: Peaks | None = None  # of 16-bit pixels. A run stores them, to judge new files' depth.
     keys: np.ndarray | None = None  # of each row's pixels, to find again what was made of them
+    nodata: bool = True  # as in Decoder
 
 
 def file_stamp(path: Path) -> tuple[Any, ...]:
@@ -284,4 +285,6 @@ def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
     layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
     digest = key_of(joined_crc(scans["crc"].tolist(), decoder.row_bytes), len(files), layout)
     peaks = summarise(scans["peak"].tolist()) if len(files) and decoder.dtype == np.uint16 else None
-    return Pixels(array, files, problems, digest, decoder.any_range, peaks, scans["content"])
+    return Pixels(
+        array, files, problems, digest, decoder.any_range, peaks, scans["content"], decoder.nodata
+    )

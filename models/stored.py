@@ -71,7 +71,7 @@ class StoredModel:
             return load_pixels(decoder, self.runtime)
         array, problems = decoder.decode(np.arange(len(images)))
         readable = np.array([row for row in range(len(images)) if row not in problems], int)
-        return Pixels(array, readable, problems, "", decoder.any_range)
+        return Pixels(array, readable, problems, "", decoder.any_range, nodata=nodata)
 
 
 def find_inputs(options: DataOptions, runtime: Runtime) -> Source:

@@ -33,13 +33,15 @@ class SearchOptions(Options):
 class _Searches(Dataset):
     paths: Sequence[Path]
     setting: Setting
+    nodata: bool
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> np.ndarray:
         search = SEARCHES[self.setting]
-        image = read_image(self.paths[index], (search.side, search.side))[..., :3]
+        size = search.side, search.side
+        image = read_image(self.paths[index], size, nodata=self.nodata)[..., :3]
         if image.dtype != np.uint8:
             image = (255.0 * (image - image.min()) / max(np.ptp(image), 1e-12)).astype(np.uint8)
         boxes = selective_search(image, self.setting)
@@ -68,7 +70,7 @@ class Proposals:
 
         def chunks(notes: dict) -> Iterator[np.ndarray]:
             results = DataLoader(
-                _Searches(paths, options.search),
+                _Searches(paths, options.search, pixels.nodata),
                 num_workers=min(THREADS, len(paths) // IMAGES_A_WORKER),
                 generator=torch.Generator(),  # or it would draw from the global one
                 collate_fn=np.stack,
@@ -82,7 +84,7 @@ class Proposals:
         search = SEARCHES[options.search]
         needed, proposals = len(paths) * search.most_boxes * 16, None  # bytes
         if pixels.digest:  # Images that were not worth caching have none.
-            key = key_of("proposals", list(map(file_stamp, paths)), search)
+            key = key_of("proposals", list(map(file_stamp, paths)), search, pixels.nodata)
             with suppress(NoRoom):
                 proposals, _ = runtime.main_process_first(lambda: cached_array(key, needed, chunks))
         if proposals is None:
