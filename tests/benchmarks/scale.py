@@ -1,6 +1,6 @@
 """Start-up, epoch time and private memory of `train` on a set and on ten times as many files.
 
-python -m tests.benchmarks.scale LABELS.csv    (Linux; the files are random crops of its images)
+python -m tests.benchmarks.scale LABELS.csv [SIZE]    (Linux; the files are crops of its images)
 """
 
 import re
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +33,8 @@ def make_sets(table, folder):
         (folder / "small" / label / file.name).hardlink_to(file)
 
 
-def measure(data, folder):
-    flags = "--data", data, "--arch", "tiny_cnn", "--image-size", "48x72", "--epochs", 1
+def measure(data, folder, size="48x72"):
+    flags = "--data", data, "--arch", "tiny_cnn", "--image-size", size, "--epochs", 1
     began, private = time.perf_counter(), [0]
     process = start(*flags, "--output-dir", folder / "run", env={"PODIUM_CACHE": str(folder)})
 
@@ -45,7 +46,7 @@ def measure(data, folder):
             time.sleep(0.05)
 
     (watcher := threading.Thread(target=watch)).start()
-    assert any(line.startswith("stage main") for line in process.stdout)
+    said = list(takewhile(lambda line: not line.startswith("stage main"), process.stdout))
     start_up = time.perf_counter() - began
     watcher.join()
     assert process.wait() == 0
@@ -53,11 +54,14 @@ def measure(data, folder):
         len(list(data.rglob("*.jpg"))),
         read_json(folder / "run/metrics.jsonl")["seconds"],
     )
-    print(f"{files} files: start {start_up:.1f} s, epoch {epoch:.1f} s, {max(private):.0f} MB")
+    how = "streamed" if any("on the fly" in line for line in said) else "cached"
+    print(
+        f"{files} files, {how}: start {start_up:.1f} s, epoch {epoch:.1f} s, {max(private):.0f} MB"
+    )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         make_sets(Path(sys.argv[1]), scratch := Path(name))
         for size in ("small", "large"):
-            measure(scratch / size, scratch / f"work-{size}")
+            measure(scratch / size, scratch / f"work-{size}", *sys.argv[2:])
