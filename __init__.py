@@ -60,6 +60,6 @@ def _run(name: str, options: dict[str, Any], verbose: bool) -> Run:
         raise TypeError(f"{name} has no option {keyword}{close}")
     typed = {keyword: value for keyword, value in options.items() if value is not None}
     # Training seeds torch's generators, which the caller gets back as they were.
-    with open_runtime(DeviceOptions.of(typed)) as runtime, runtime.seeded(0):
+    with open_runtime(DeviceOptions.of(typed), until_exit=True) as runtime, runtime.seeded(0):
         run = command(typed, replace(runtime, verbose=verbose))
     return Run(run.folder, replace(runtime.alone(), verbose=False))

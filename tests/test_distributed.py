@@ -9,6 +9,7 @@ import torch
 from tests.helpers import (
     ROOT,
     TINY,
+    assert_same_run,
     finish,
     held_out,
     make_classes,
@@ -96,3 +97,21 @@ def test_no_thread_of_the_process_group_outlives_a_command(photos, tmp_path):
     )
     flags = "--data", photos, *TINY, "--epochs", 1, "--output-dir", tmp_path / "run"
     finish(start(*flags, ranks=2, script=script, env={"PYTHONPATH": str(ROOT)}))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_script_trains_twice_through_ddp(photos, tmp_path, ranks):
+    (script := tmp_path / "twice.py").write_text(
+        "import sys, torch, main, podium\n"
+        "kinds, hook = set(), torch.nn.modules.module.register_module_forward_pre_hook\n"
+        "hook(lambda module, _: kinds.add(type(module)))\n"
+        "for name in 'ab':\n"
+        "    options = dict(arch='tiny_cnn', epochs=1, batch_size=8, device='cpu')\n"
+        "    model = podium.train(data=sys.argv[1], output_dir=sys.argv[2] + name, **options)\n"
+        "    assert len(model.predict(sys.argv[1]).ids) == 48\n"
+        "assert torch.nn.parallel.DistributedDataParallel in kinds\n"
+    )
+    finish(
+        start(photos, tmp_path / "run-", ranks=ranks, script=script, env={"PYTHONPATH": str(ROOT)})
+    )
+    assert_same_run(tmp_path / "run-a", tmp_path / "run-b")

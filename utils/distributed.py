@@ -1,5 +1,6 @@
 """Where the work runs: the device, the precision, and the other ranks under torchrun."""
 
+import atexit
 import gc
 import os
 import socket
@@ -27,6 +28,8 @@ from .options import Options, option
 Result = TypeVar("Result")
 # A hung rank holds every GPU, so ranks give up soon, unless they wait for work such as decoding.
 TIMEOUT, LONG_TIMEOUT = timedelta(minutes=10), timedelta(hours=12)
+# The process's gloo groups: "host" for short waits; "all" ranks and this "machine" for long ones.
+_groups: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,7 @@ class Runtime:
     compile: bool = False
     recompute: bool = False
     verbose: bool = True
-    # Under torchrun, the process groups for long waits: "all" ranks, and this "machine"'s.
-    groups: dict[str, dist.ProcessGroup] = field(default_factory=dict, compare=False)
+    groups: dict[str, dist.ProcessGroup] = field(default_factory=dict, compare=False)  # if joined
 
     @property
     def is_main(self) -> bool:
@@ -154,20 +156,20 @@ class Runtime:
         """Every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.groups["host"])
         return values
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         box = [value]
         if self.world_size > 1:
-            dist.broadcast_object_list(box, source)
+            dist.broadcast_object_list(box, source, self.groups["host"])
         return box[0]
 
     def any(self, condition: bool) -> bool:
         """Whether it holds on some rank. The all-reduce is on the CPU, so no GPU is synced."""
         count = torch.tensor(int(condition))
         if self.world_size > 1:
-            dist.all_reduce(count)
+            dist.all_reduce(count, group=self.groups["host"])
         return bool(count)
 
     def barrier(self) -> None:
@@ -223,30 +225,49 @@ def local_runtime(options: DeviceOptions, local_rank: int = 0, ranks: int = 1) -
     return replace(runtime, compile=options.compile, recompute=options.checkpoint_activations)
 
 
-def _join(runtime: Runtime) -> None:
-    backend = "cpu:gloo,cuda:nccl" if runtime.device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=TIMEOUT)
-    machines = runtime.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
-    ranks = [[r for r, m in enumerate(machines) if m == each] for each in dict.fromkeys(machines)]
-    everyone: Any = dist.new_group(timeout=LONG_TIMEOUT, backend="gloo")
-    machine: Any = dist.new_subgroups_by_enumeration(ranks, LONG_TIMEOUT, "gloo")[0]
-    runtime.groups.update(all=everyone, machine=machine)
+def _join(device: torch.device) -> None:
+    """A process group that an earlier call or the user's script has started is used as it is."""
+    if not dist.is_initialized():
+        _groups.clear()
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    if not _groups:
+        _groups["host"] = dist.new_group(timeout=TIMEOUT, backend="gloo")
+        _groups["all"] = dist.new_group(timeout=LONG_TIMEOUT, backend="gloo")
+        machines = [(socket.gethostname(), os.environ.get("GROUP_RANK"))] * dist.get_world_size()
+        dist.all_gather_object(machines, machines[0], _groups["host"])
+        ranks = [[r for r, m in enumerate(machines) if m == one] for one in dict.fromkeys(machines)]
+        _groups["machine"], _ = dist.new_subgroups_by_enumeration(ranks, LONG_TIMEOUT, "gloo")
+
+
+def _leave() -> None:
+    _groups.clear()
+    gc.collect()  # DDP wrappers hold the group too.
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager
-def open_runtime(options: DeviceOptions) -> Iterator[Runtime]:
-    """Under torchrun, joins the process group. One rank then runs the same code as many do."""
+def open_runtime(options: DeviceOptions, until_exit: bool = False) -> Iterator[Runtime]:
+    """Under torchrun, joins the process group. One rank then runs the same code as many do.
+
+    Ranks cannot safely join a second time, so a caller that may come again stays `until_exit`.
+    """
     rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
     world_size, ranks = (int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     runtime = replace(local_runtime(options, local_rank, ranks), rank=rank, world_size=world_size)
     if runtime.device.type == "cuda":
         torch.cuda.set_device(runtime.device)
         torch.backends.cudnn.benchmark = True
-    if world_size > 1 or (dist.is_torchelastic_launched() and runtime.device.type != "mps"):
-        _join(runtime)
-    yield runtime
-    if runtime.groups:  # This is skipped after an error, when the other ranks may never arrive.
-        runtime.barrier()
-        runtime.groups.clear()
-        gc.collect()  # DDP wrappers hold the group too.
-        dist.destroy_process_group()
+    if world_size == 1 and (not dist.is_torchelastic_launched() or runtime.device.type == "mps"):
+        yield runtime
+        return
+    _join(runtime.device)
+    atexit.unregister(_leave)
+    yield (runtime := replace(runtime, groups=_groups))
+    # This is skipped after an error, when the other ranks may never arrive.
+    runtime.barrier()
+    if until_exit:
+        atexit.register(_leave)
+    else:
+        _leave()
