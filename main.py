@@ -47,6 +47,7 @@ from .models.detection import registry as detectors
 from .models.detection.base import DetectorConfig, Pictures
 from .models.detection.stored import StoredDetector
 from .models.experiment import Experiment
+from .models.export.detector import export_detector
 from .models.export.formats import export_model, is_onnx, load_exported
 from .models.export.verify import (
     ExportOptions,
@@ -211,11 +212,14 @@ def find_lr(test: RangeOptions, typed: Typed, runtime: Runtime) -> None:
 
 
 def export(folder: Path, options: ExportOptions, runtime: Runtime) -> Path:
-    """Write a classifier as one torch.export or ONNX file, and check it against `predict`."""
-    run = Run.open(folder, Runtime(torch.device("cpu")), "classification")
+    """Write a model as one torch.export or ONNX file, and check it against `predict`."""
+    run = Run.open(folder, Runtime(torch.device("cpu")))
     output, (samples, source) = options.path(run), options.sources(run)
     check_output(output, [run])
     is_onnx(output, needs=("onnx", "onnxscript", "onnxruntime"))
+    if run.config["task"] == "detection":
+        runtime.log(f"wrote {output}\n{export_detector(run, output, source, options.int8)}")
+        return output
     model, metadata = Classifier(run), export_metadata(run)
     expected = model.predict(source.paths)
     int8 = read_inputs(samples.paths, metadata) if options.int8 else None
@@ -230,11 +234,11 @@ def export(folder: Path, options: ExportOptions, runtime: Runtime) -> Path:
 def train_detector(typed: Typed, runtime: Runtime) -> Run:
     """Train a detector on images with boxes. --arch is its backbone, or catnet."""
     with Run.claim(RunOptions.of(typed), f"{ModelOptions.of(typed).arch}-detector", runtime) as run:
-        detector = detectors.resolve_detector(
-            run.resumed(typed, DetectorConfig, "detection"), runtime
-        )
+        typed = run.resumed(typed, DetectorConfig, "detection")
+        detector = detectors.resolve_detector(typed, runtime)
         detector.download_weights()
         annotations = read_annotations(detector.config.data)
+        detector = detectors.resolve_detector(typed, runtime, annotations)
         config, size = detector.config, detector.input_size()
         data = DetectionSet.load(
             annotations, config.pixel, config.split, detector.stored_size(size), runtime
@@ -245,8 +249,8 @@ def train_detector(typed: Typed, runtime: Runtime) -> Run:
             return run
         runtime.log(f"{data.describe()}\ntraining on {runtime.describe()}, into {run.folder}")
         runtime.seed(config.run.seed)
-        model = detector.build(outputs, images.channels, size).place(runtime.device)
-        loader, stages = detector.plan(data, model, size)
+        model = detector.build(len(data.classes), outputs, images.channels, size)
+        loader, stages = detector.plan(data, model.place(runtime.device), size)
         require_bands_learned(stages, images.channels, "raise --tune-groups to take in all layers")
         run.begin(stored)
         run.write_json(SPLIT, images.listing(data.split.named()))

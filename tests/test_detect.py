@@ -7,11 +7,19 @@ import pytest
 import torch
 from PIL import Image
 
+import podium
 from podium.data.formats.annotations import AnnotationOptions, read_annotations
+from podium.data.formats.base import Source
+from podium.models.detection.dense.detector import DenseDetector
+from podium.models.export.detector import check_boxes
+from podium.models.export.formats import load_exported
+from podium.models.export.verify import read_inputs
 from podium.utils.box_ops import iou
+from podium.utils.errors import UserError
 from tests.helpers import cli, history, read_csv, read_json
 
 SHARED = "--arch", "tiny_cnn", "--image-size", 48, "--views", 4, "--lr", 3e-3, "--proposals", 60
+DENSE = "--arch", "tiny_cnn", "--image-size", "64x96"
 CATNET = (
     "--arch",
     "catnet",
@@ -35,10 +43,16 @@ def train_detector(voc, run, *flags):
 
 @pytest.fixture(scope="module")
 def detector(voc, tmp_path_factory):
-    return train_detector(voc, tmp_path_factory.mktemp("detector"), *SHARED, "--epochs", 14)
+    return train_detector(voc, tmp_path_factory.mktemp("detector"), *DENSE, "--epochs", 24)
 
 
-def test_the_shared_trunk_learns_every_class(detector):
+def test_the_region_detector_learns_and_is_not_exported(voc, tmp_path, fails):
+    run = train_detector(voc, tmp_path, *SHARED, "--epochs", 14)
+    assert read_json(run / "summary.json")["test"]["ap50"] > 0.9
+    assert "needs Selective Search" in fails("export", run)
+
+
+def test_the_dense_detector_learns_every_class(detector):
     test = read_json(detector / "summary.json")["test"]
     assert test["classes"].keys() == {"box", "disc"} and test["ap50"] > 0.9
     assert "Best pictures" in (detector / "report.html").read_text()
@@ -74,7 +88,7 @@ def test_detect_keeps_the_boxes_above_the_validated_threshold_in_each_format(
 ):
     summary = read_json(detector / "summary.json")
     assert 0.3 < summary["test"]["map50_95"] < summary["test"]["map50"]
-    assert summary["threshold"] != 0.5
+    assert summary["threshold"] != DenseDetector.threshold
     flags = "detect", detector, "--data", voc / "JPEGImages", "--no-pictures", "--output-dir"
     assert cli(*flags, tmp_path / "all", "--threshold", 0.005) == 0
     assert cli(*flags, tmp_path, "--coco", "--yolo") == 0
@@ -83,6 +97,23 @@ def test_detect_keeps_the_boxes_above_the_validated_threshold_in_each_format(
     assert len(read_json(tmp_path / "detections.results.json")) == len(rows) < len(every)
     labels = [path.read_text() for path in tmp_path.glob("detections.yolo/labels/*.txt")]
     assert (len(labels), "".join(labels).count("\n")) == (26, len(rows))
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_an_exported_detector_goes_from_file_to_boxes(voc, detector, tmp_path, suffix):
+    if suffix == ".onnx":
+        pytest.importorskip("onnxscript")
+    assert cli("export", detector, "--output", tmp_path / f"model{suffix}") == 0
+    model, metadata = load_exported(tmp_path / f"model{suffix}")
+    truth = read_annotations(AnnotationOptions(data=voc, train_list="val"))
+    paths = truth.files.paths[1:4]
+    for rows, objects in zip(model(read_inputs(paths, metadata)), truth.objects[1:], strict=False):
+        assert sorted(metadata["classes"][int(c)] for c in rows[:2, 5]) == sorted(objects.names)
+        assert iou(rows[:2, :4], torch.from_numpy(objects.boxes)).amax(0).min() > 0.65
+    expected = podium.load(detector).predict(paths, threshold=0)
+    expected.boxes[2][0, 0] += 1
+    with pytest.raises(UserError, match="boxes differ"):
+        check_boxes(model, metadata, Source(list(map(str, paths)), paths), expected)
 
 
 def test_catnet_goes_through_all_its_stages(voc, tmp_path):

@@ -19,7 +19,7 @@ from tests.helpers import (
     train,
     weights,
 )
-from tests.test_detect import SHARED
+from tests.test_detect import DENSE
 
 
 def test_two_ranks_take_the_steps_of_one_with_twice_the_batch(photos, pretrained, tmp_path):
@@ -81,7 +81,7 @@ def test_too_few_images_for_the_ranks_is_said_once(tmp_path):
 
 
 def test_a_detector_trains_on_two_ranks(voc, tmp_path):
-    flags = "--data", voc, *SHARED, "--epochs", 14, "--batch-size", 4, "--device", "cpu"
+    flags = "--data", voc, *DENSE, "--epochs", 24, "--batch-size", 2, "--device", "cpu"
     finish(start("train-detector", *flags, "--output-dir", tmp_path, ranks=2))
     assert read_json(tmp_path / "summary.json")["test"]["ap50"] > 0.8
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     start,
     train,
 )
-from tests.test_detect import CATNET, SHARED, train_detector
+from tests.test_detect import CATNET, DENSE, SHARED, train_detector
 from tests.test_resume import run_with_signals
 
 pytestmark = pytest.mark.gpu
@@ -142,7 +142,8 @@ def test_a_resident_store_reads_as_the_map_does(dtype):
 
 
 @pytest.mark.parametrize(
-    "flags", [(*SHARED, "--epochs", 14), (*CATNET, "--epochs", 3, "--lr", 5e-4)]
+    "flags",
+    [(*DENSE, "--epochs", 24), (*SHARED, "--epochs", 14), (*CATNET, "--epochs", 3, "--lr", 5e-4)],
 )
 def test_detectors_learn(voc, tmp_path, flags):
     run = train_detector(voc, tmp_path, *flags, "--classes", "box", "--device", "cuda")

@@ -27,7 +27,7 @@ from tests.helpers import (
     start,
     train,
 )
-from tests.test_detect import CATNET, SHARED
+from tests.test_detect import CATNET, DENSE, SHARED
 
 KILLS = int(os.environ.get("KILLS", 2))
 # Three stages, with every kind of state: a cached prefix, restarts, a curriculum, an average.
@@ -78,7 +78,12 @@ def test_signals_within_epochs_change_nothing(photos, pretrained, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "detector", [(*SHARED, "--epochs", 2), (*CATNET, "--epochs", 1, "--box-epochs", 2)]
+    "detector",
+    [
+        (*DENSE, "--epochs", 2),
+        (*SHARED, "--epochs", 2),
+        (*CATNET, "--epochs", 1, "--box-epochs", 2),
+    ],
 )
 def test_detectors_resume_too(voc, tmp_path, monkeypatch, detector):
     flags = (

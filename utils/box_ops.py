@@ -1,7 +1,7 @@
 """Box arithmetic. A box is (xmin, ymin, xmax, ymax), as fractions of the image."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,15 +16,20 @@ LARGEST_LOG_SCALE = math.log(64)  # an untrained regressor must not overflow
 
 
 def area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(dim=-1)
+    width, height = (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).unbind(-1)
+    return width * height
 
 
 def intersection(boxes: Tensor, others: Tensor) -> Tensor:
     """The area that each pair shares: [..., N, 4] and [..., M, 4] to [..., N, M]."""
-    boxes, others = boxes.unsqueeze(-2), others.unsqueeze(-3)
-    low = torch.maximum(boxes[..., :2], others[..., :2])
-    high = torch.minimum(boxes[..., 2:], others[..., 2:])
-    return (high - low).clamp(min=0).prod(dim=-1)
+    return _shared_area(boxes.unsqueeze(-2), others.unsqueeze(-3))
+
+
+def _shared_area(boxes: Tensor, others: Tensor) -> Tensor:
+    """One axis at a time, which is several times faster than a last axis of length 2."""
+    a, b = boxes.movedim(-1, 0).contiguous(), others.movedim(-1, 0).contiguous()
+    width, height = (a[i + 2].minimum(b[i + 2]) - a[i].maximum(b[i]) for i in (0, 1))
+    return width.clamp(min=0) * height.clamp(min=0)
 
 
 def iou(boxes: Tensor, others: Tensor) -> Tensor:
@@ -32,6 +37,15 @@ def iou(boxes: Tensor, others: Tensor) -> Tensor:
     shared = intersection(boxes, others)
     union = area(boxes).unsqueeze(-1) + area(others).unsqueeze(-2) - shared
     return shared / union.clamp(min=SMALLEST_SIDE**2)
+
+
+def paired_giou(boxes: Tensor, others: Tensor) -> Tensor:
+    """Generalised IoU of each box with its own partner. It goes on falling as they part, to -1."""
+    shared = _shared_area(boxes, others)
+    union = area(boxes) + area(others) - shared + SMALLEST_SIDE**2
+    low, high = boxes[..., :2].minimum(others[..., :2]), boxes[..., 2:].maximum(others[..., 2:])
+    hull = area(torch.cat([low, high], -1)).maximum(union)
+    return shared / union + union / hull - 1
 
 
 def covered_fraction(candidates: Tensor, others: Tensor) -> Tensor:
@@ -68,7 +82,12 @@ def seen_through(boxes: Tensor, windows: Tensor) -> Tensor:
     return torch.cat([one.minimum(other), one.maximum(other)], dim=-1)
 
 
-def roi_align(maps: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+def take(values: Tensor, rows: Tensor) -> Tensor:
+    """Each image's own rows: [B, N, C] and [B, K] to [B, K, C]."""
+    return values.gather(1, rows[..., None].expand(-1, -1, values.shape[2]))
+
+
+def roi_align(maps: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
     """RoI-align with one sample a cell: [B, C, H, W] and [B, R, 4] to [B, C, R, *size].
 
     It crops images as well as feature maps. What lies beyond the edge is 0.

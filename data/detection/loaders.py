@@ -1,4 +1,4 @@
-"""Loaders whose rows are crops of images, or fixed views of them."""
+"""Loaders whose rows are crops of images, or views of them that carry their boxes along."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...utils.box_ops import roi_align
-from ..loader import Loader
+from ...utils.box_ops import area, roi_align, seen_through
+from ..loader import Batch, Loader
 from ..transforms.pipeline import augment, resize
 from ..transforms.presets import Augmentation
+from .dataset import DetectionSet
 
 COLOURS = Augmentation(brightness=0.3, contrast=0.3, saturation=0.3, hue=0.03, grey=0.15)
 WINDOW_SIDES = 0.7, 1.7  # of a view, in image sides; above 1 it shrinks the objects
+LIGHT = Augmentation(brightness=0.2, contrast=0.3, saturation=0.2)
+ZOOM, STRETCH, SHIFT, UNZOOMED = 1.35, 1.1, 0.05, 0.2  # of the windows that each step draws
+LEAST_VISIBLE = 0.4  # An object with less of its area in view is ignored.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,19 @@ class CropLoader(Loader):
             image = resize(pixels, (pixels.shape[2], pixels.shape[3]))
             crops[self.runtime.send(mine)] = roi_align(image, boxes, self.size)[0].transpose(0, 1)
         return crops
+
+
+def object_table(data: DetectionSet) -> np.ndarray:
+    """[N, M, 6]: box, class and whether it is difficult, padded with empty boxes."""
+    number = {name: index for index, name in enumerate(data.learned_classes)}
+    table = np.zeros(
+        (len(data.objects), max(1, *(len(o.names) for o in data.objects)), 6), np.float32
+    )
+    for row in data.split.train:
+        objects = data.objects[row]
+        classes = [number[name] for name in objects.names]
+        table[row, : len(classes)] = np.column_stack([objects.boxes, classes, objects.difficult])
+    return table
 
 
 def draw_windows(images: int, views: int, seed: int) -> np.ndarray:
@@ -60,6 +77,10 @@ class ViewLoader(Loader):
     def __len__(self) -> int:
         return len(self.windows)
 
+    def views_of(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of every view of these images."""
+        return (np.arange(0, len(self), len(self.store.array))[:, None] + rows).ravel()
+
     def images(self, indices: np.ndarray, augmented: bool = False) -> Tensor:
         views, rows = np.divmod(indices, len(self.store.array))
         pixels = self.store.read(rows)
@@ -70,3 +91,47 @@ class ViewLoader(Loader):
         images = torch.where(recoloured, augment(pixels, self.size, COLOURS), images)
         windows = self.runtime.send(self.windows[indices, None])
         return roi_align(images, windows, self.size)[:, :, 0]
+
+
+def random_windows(count: int) -> Tensor:
+    """[count, 4]: zoomed, shifted and flipped either way, by torch's global generator."""
+    sides = ZOOM ** (2 * torch.rand(count, 1) - 1) * STRETCH ** (2 * torch.rand(count, 2) - 1)
+    low = (1 - sides) * torch.rand(count, 2) + SHIFT * (2 * torch.rand(count, 2) - 1)
+    whole, flipped = torch.rand(count, 1) < UNZOOMED, torch.rand(count, 2) < 0.5
+    sides, low = sides.masked_fill(whole, 1), low.masked_fill(whole, 0)
+    return torch.cat([low + sides * flipped, low + sides * ~flipped], 1)
+
+
+def objects_in(table: Tensor, *windows: Tensor) -> Tensor:
+    """Rows [B, M, 6] of the `object_table`, as seen through each of `windows` [B, 4] in turn."""
+    whole = visible = table[..., :4]
+    for window in windows:
+        whole, visible = (seen_through(boxes, window[:, None]) for boxes in (whole, visible))
+        visible = visible.clamp(0, 1)
+    ignored = (table[..., 5] > 0) | (area(visible) < LEAST_VISIBLE * area(whole))
+    return torch.cat([visible, table[..., 4:5], ignored[..., None]], 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowLoader(ViewLoader):
+    """Each step sees each image through a new window. `targets` is the `object_table`.
+
+    A frozen backbone does not run again for that: the head is given the window, and warps its maps.
+    """
+
+    def context(self, rows: np.ndarray) -> tuple[Tensor, ...]:
+        return (self.images(rows),)
+
+    def batch(self, indices: np.ndarray, augmented: bool) -> Batch:
+        rows, send = indices % len(self.targets), self.runtime.send
+        table, windows = torch.from_numpy(self.targets[rows]), random_windows(len(rows))
+        table = table[:, : max(1, int((area(table[..., :4]) > 0).sum(1).max()))]
+        views = torch.from_numpy(self.windows[indices])
+        targets, windows = send(objects_in(table, views, windows).numpy()), send(windows.numpy())
+        images = augment(self.store.read(rows), self.size, LIGHT)
+        if (indices != rows).any():
+            images = roi_align(images, send(self.windows[indices, None]), self.size)[:, :, 0]
+        images = roi_align(images, windows[:, None], self.size)[:, :, 0]
+        if augmented:
+            return Batch(images, targets)
+        return Batch(self.inputs(indices), targets, (images, windows))

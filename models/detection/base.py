@@ -3,31 +3,39 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from ...data.dataset import PixelOptions
 from ...data.detection.dataset import DetectionSet
 from ...data.detection.proposals import SearchOptions
-from ...data.formats.annotations import AnnotationOptions
+from ...data.formats.annotations import AnnotationOptions, Annotations
 from ...data.loader import Loader
 from ...data.pixels import Pixels
 from ...data.splits import SplitOptions
 from ...utils.distributed import Runtime
+from ...utils.errors import require
 from ...utils.evaluation.average_precision import Detections
 from ...utils.options import Config, Options, Size, option
 from ...utils.run import RunOptions
 from ...utils.training.stage import Stage
-from ..build import ModelOptions, download_weights
+from ..build import ModelOptions, build_model, download_weights, has_weights
 from ..network import Network
+
+BACKBONE_LR_SCALE = 0.05  # for tuned pretrained layers
 
 
 @dataclass(frozen=True)
 class DetectorOptions(Options):
+    detector: Literal["dense", "regions"] = option(
+        "dense",
+        "learn the boxes, or score Selective Search's regions, as --search or --proposals imply",
+        neutral="regions",
+    )
     scored_images: int = option(0, "at the end, score only this many images of each split", 0)
     image_size: Size | None = option(
-        None, "what the backbone sees (default: 252 for DINOv2)", 32, 4096
+        None, "what the network sees (default: suits the images and their objects)", 32, 4096
     )
     epochs: int = option(6, "epochs; for CatNet, of each classification period", 1)
     batch_size: int = option(8, "images a batch, on each rank; for CatNet, crops", 1)
@@ -74,6 +82,28 @@ class Detector(ABC):
     def download_weights(self) -> None:
         download_weights(self.config.model, self.runtime)
 
+    def defaults_for(self, annotations: Annotations) -> dict[str, Any]:
+        """Option values that suit this data set."""
+        return {}
+
+    def backbone(self, bands: int) -> Network:
+        """--arch without its pooling. Its head is there to be replaced."""
+        model = build_model(self.config.model, 1, bands)
+        require(
+            model.layout != "NC",
+            f"{self.config.model.arch} cannot be a backbone: take DINOv2 or a CNN",
+        )
+        delattr(list(model.groups.values())[-2], "pool")
+        return model
+
+    def base_lrs(self, model: Network) -> tuple[float, ...]:
+        """A pretrained backbone is frozen, but for --tune-groups. A random one is trained whole."""
+        options, groups = self.config.detector, len(model.groups) - 1
+        if not has_weights(self.config.model):
+            return (options.lr,) * (groups + 1)
+        tuned = min(options.tune_groups, groups)
+        return (0.0,) * (groups - tuned) + (options.lr * BACKBONE_LR_SCALE,) * tuned + (options.lr,)
+
     @abstractmethod
     def input_size(self) -> Size:
         """What the network sees."""
@@ -87,7 +117,8 @@ class Detector(ABC):
         """How many classes the network learns."""
 
     @abstractmethod
-    def build(self, outputs: int, bands: int, size: Size) -> Network: ...
+    def build(self, classes: int, outputs: int, bands: int, size: Size) -> Network:
+        """It learns `outputs` classes, and reports the first `classes` of them."""
 
     @abstractmethod
     def plan(self, data: DetectionSet, model: Network, size: Size) -> tuple[Loader, list[Stage]]:

@@ -287,7 +287,7 @@ class CatNet(Detector):
     def outputs(self, data: DetectionSet) -> int:
         return len(data.classes)
 
-    def build(self, outputs: int, bands: int, size: Size) -> Network:
+    def build(self, classes: int, outputs: int, bands: int, size: Size) -> Network:
         return catnet(outputs, bands, size)
 
     def plan(self, data: DetectionSet, model: Network, size: Size) -> tuple[Loader, list[Stage]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...data.cache import key_of
 from ...data.detection.dataset import DetectionSet
-from ...data.detection.loaders import COLOURS, ViewLoader, draw_windows
+from ...data.detection.loaders import COLOURS, ViewLoader, draw_windows, object_table
 from ...data.detection.proposals import Proposals, are_boxes
 from ...data.loader import Batch, Loader
 from ...data.samplers import shuffle
@@ -22,6 +22,7 @@ from ...utils.box_ops import (
     iou,
     roi_align,
     seen_through,
+    take,
 )
 from ...utils.errors import require
 from ...utils.evaluation.average_precision import Detections, mean_scores
@@ -29,7 +30,6 @@ from ...utils.options import Size
 from ...utils.training.optim import OptimOptions
 from ...utils.training.stage import Stage
 from ..backbones.base import chain
-from ..build import build_model, has_weights
 from ..inference import infer
 from ..network import Network
 from ..recipes import fit_size
@@ -43,7 +43,6 @@ VIT_SIDE, CNN_SIDE = 252, 448  # maps of 18 x 18 and 14 x 14
 RANDOM_REGIONS, CLOSE_REGIONS, SHAKEN_OBJECTS = 32, 16, 16  # of each image, in each step
 GRADED_IOU = 0.35, 0.85  # A region's target rises from 0 to 1 here, so better boxes rank higher.
 REGRESSED_IOU = 0.4
-BACKBONE_LR_SCALE = 0.05  # for tuned pretrained layers
 BATCH_SIZE = 8  # images, when detecting
 
 
@@ -88,17 +87,6 @@ class RegionHead(nn.Module):
         return self.mlp(self.region(cells.transpose(1, 2).flatten(2)))
 
 
-def object_table(data: DetectionSet) -> np.ndarray:
-    """[N, M, 6]: box, class and whether it is difficult, padded with empty boxes."""
-    number = {name: index for index, name in enumerate(data.learned_classes)}
-    table = np.zeros((len(data.objects), max(len(o.names) for o in data.objects), 6), np.float32)
-    for row in data.split.train:
-        objects = data.objects[row]
-        classes = [number[name] for name in objects.names]
-        table[row, : len(classes)] = np.column_stack([objects.boxes, classes, objects.difficult])
-    return table
-
-
 @dataclass(frozen=True, kw_only=True)
 class RegionLoader(ViewLoader):
     """`targets` is the `object_table`."""
@@ -125,7 +113,7 @@ class RegionLoader(ViewLoader):
 
 def _pick(boxes: Tensor, weights: Tensor, count: int) -> Tensor:
     picks = torch.multinomial(weights + 1e-9, count, replacement=True)
-    return boxes.gather(1, picks[..., None].expand(-1, -1, 4))
+    return take(boxes, picks)
 
 
 def choose_regions(proposals: Tensor, objects: Tensor) -> Tensor:
@@ -195,11 +183,10 @@ class RegionDetector(Detector):
     def outputs(self, data: DetectionSet) -> int:
         return len(data.learned_classes)
 
-    def build(self, outputs: int, bands: int, size: Size) -> Network:
+    def build(self, classes: int, outputs: int, bands: int, size: Size) -> Network:
         options = self.config.model
         arch = find_arch(options.arch)
-        model = build_model(options, 1, bands)
-        delattr(list(model.groups.values())[-2], "pool")
+        model = self.backbone(bands)
         with torch.no_grad():
             output = model.eval()(torch.zeros(1, bands, *size), stop=len(model.groups) - 1)
         grid = size[0] // arch.multiple, size[1] // arch.multiple
@@ -231,13 +218,7 @@ class RegionDetector(Detector):
             found = decode_outputs(outputs, boxes, classes, self.lowest_score)
             return mean_scores(data.score(found, rows))
 
-        backbone, pretrained = len(model.groups) - 1, has_weights(self.config.model)
-        tuned = min(options.tune_groups, backbone) if pretrained else backbone
-        backbone_lr = options.lr * (BACKBONE_LR_SCALE if pretrained else 1)
-        lrs = (0.0,) * (backbone - tuned) + (backbone_lr,) * tuned + (options.lr,)
-        rows = np.concatenate(
-            [data.split.train + view * len(images) for view in range(options.views)]
-        )
+        lrs, rows = self.base_lrs(model), loader.views_of(data.split.train)
         stage = Stage(
             "main", options.epochs, lrs, region_loss, rows, shuffle, data.split.val, score
         )

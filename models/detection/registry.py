@@ -1,24 +1,39 @@
 """Which detector a set of options asks for."""
 
+from ...data.detection.proposals import SearchOptions
+from ...data.formats.annotations import Annotations
 from ...utils.distributed import Runtime
-from ...utils.options import Typed
+from ...utils.options import Typed, field_types
 from ..build import ModelOptions
-from .base import Detector, DetectorConfig
+from .base import Detector, DetectorConfig, DetectorOptions
 from .catnet import CatNet
+from .dense.detector import DenseDetector
 from .regions import RegionDetector
 
+DETECTORS: dict[str, type[Detector]] = {"dense": DenseDetector, "regions": RegionDetector}
 
-def resolve_detector(typed: Typed, runtime: Runtime) -> Detector:
-    """The detector, with its own defaults under what was typed."""
-    kind = CatNet if ModelOptions.of(typed).arch == "catnet" else RegionDetector
-    return kind(DetectorConfig.of(kind.defaults | dict(typed)), runtime)
+
+def resolve_detector(
+    typed: Typed, runtime: Runtime, annotations: Annotations | None = None
+) -> Detector:
+    """The detector, with its defaults, and those that suit the data, under what was typed."""
+    is_catnet = ModelOptions.of(typed).arch == "catnet"
+    if is_catnet or typed.keys() & field_types(SearchOptions):
+        typed = {"detector": "regions", **typed}
+    kind = CatNet if is_catnet else DETECTORS[DetectorOptions.of(typed).detector]
+    detector = kind(DetectorConfig.of(kind.defaults | dict(typed)), runtime)
+    if annotations is None:
+        return detector
+    return resolve_detector(detector.defaults_for(annotations) | dict(typed), runtime)
 
 
 def describe_defaults() -> dict[str, str]:
     """For --help."""
     usual = DetectorConfig.of({}).values()
-    return {
-        name: f"{usual[name]}; for CatNet, {round(value, 4) if isinstance(value, float) else value}"
-        for name, value in CatNet.defaults.items()
-        if usual[name]
-    }
+    dense = DenseDetector.defaults | {"epochs": "by the number of images"}
+    described = {name: f"{value}; for regions, {usual[name]}" for name, value in dense.items()}
+    for name, value in CatNet.defaults.items():
+        if usual[name]:
+            shown = round(value, 4) if isinstance(value, float) else value
+            described[name] = f"{described.get(name, usual[name])}; for CatNet, {shown}"
+    return described

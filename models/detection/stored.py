@@ -32,17 +32,22 @@ class StoredDetector(StoredModel):
         """`changes` are options of the search, which replace the run's unless they are None."""
         super().__init__(run)
         values = DetectorConfig.stored(self.config["options"]).values() | {"weights": "none"}
-        values |= {name: value for name, value in changes.items() if value is not None}
+        changes = {name: value for name, value in changes.items() if value is not None}
+        if changes and values["detector"] == "dense":
+            self.runtime.warn("a dense detector has no use for --search or --proposals")
+        values |= changes
         self.detector = resolve_detector(values, self.runtime)
         with self.runtime.seeded(0):  # The random start must not use up the caller's generator.
-            model = self.detector.build(self.config["outputs"], self.config["channels"], self.size)
+            model = self.detector.build(
+                len(self.classes), self.config["outputs"], self.config["channels"], self.size
+            )
         self.networks = [restore(model, run)]
         summary = run.read_json(SUMMARY) if (run.folder / SUMMARY).is_file() else {}
         self.threshold: float = summary.get("threshold", self.detector.threshold)
 
     @property
     def module(self) -> nn.Module:
-        """The network in eval mode, without the detector's post-processing."""
+        """The network in eval mode. Only the dense detector's has its post-processing inside."""
         return self.networks[0]
 
     def predict(

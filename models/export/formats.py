@@ -24,7 +24,12 @@ Exported = tuple[Callable[[Tensor], Tensor], dict[str, Any]]
 
 
 def export_model(
-    model: nn.Module, size: Size, metadata: dict[str, Any], path: Path, int8: Tensor | None = None
+    model: nn.Module,
+    size: Size,
+    metadata: dict[str, Any],
+    path: Path,
+    int8: Tensor | None = None,
+    output_name: str = "logits",
 ) -> None:
     """The file takes float32 [any batch, metadata["channels"], *size] in 0-1.
 
@@ -44,7 +49,7 @@ def export_model(
         program = torch.export.export(model, example, dynamic_shapes=shapes)
         if onnx:
             converted = torch.onnx.export(
-                program, input_names=["images"], output_names=["logits"], verbose=False
+                program, input_names=["images"], output_names=[output_name], verbose=False
             )
             assert converted is not None
             converted.model.metadata_props[METADATA] = text

@@ -69,7 +69,7 @@ def input_metadata(config: dict[str, Any]) -> dict[str, Any]:
     """How an image file becomes the model's input."""
     return {
         "channels": config["channels"],
-        "bands": config["options"]["bands"],
+        "bands": DataOptions.stored(config["options"]).bands,
         "size": config["stored_size"],
         "jpeg_draft": JPEG_DRAFT,
         "fill_nodata": PixelOptions.stored(config["options"]).mask_nodata,

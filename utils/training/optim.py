@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..distributed import Runtime
 from ..errors import UserError
 from ..options import Options, option
+from .muon import Muon
 from .rmsprop import RMSprop
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,7 +21,9 @@ FIRST_SCALE, LEAST_SCALE = 2.0**12, 2.0**-4
 
 @dataclass(frozen=True)
 class OptimOptions(Options):
-    optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = option("adamw", "the update rule")
+    optimizer: Literal["adamw", "adam", "sgd", "rmsprop", "muon"] = option(
+        "adamw", "the update rule"
+    )
     weight_decay: float = option(0.01, "on weights, not on biases and norms", 0)
     momentum: float = option(0.9, "SGD's momentum, RMSprop's smoothing, Adam's beta1", 0, 0.999)
     clip: float = option(0.0, "clip the gradient's norm to this", 0)
@@ -48,6 +51,8 @@ def _torch_optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> tor
         return sgd
     if options.optimizer == "rmsprop":
         return RMSprop(groups, alpha=options.momentum)
+    if options.optimizer == "muon":
+        return Muon(groups, options.momentum)
     adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, betas=(options.momentum, 0.999), fused=True)
 
@@ -140,7 +145,8 @@ class Optimizer(Generic[Model]):
         # The warm-up keeps the average within the last tenth of the steps, so it never lags far.
         decay = min(self.options.ema, (1 + self.steps) / (10 + self.steps))
         average, current = (
-            [t for t in (*m.parameters(), *m.buffers()) if t.is_floating_point()]
+            [p for p in m.parameters() if p.requires_grad]
+            + [b for b in m.buffers() if b.is_floating_point()]
             for m in (self.scored, self.model)
         )
         torch._foreach_lerp_(average, current, 1 - decay)

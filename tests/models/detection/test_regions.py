@@ -28,7 +28,7 @@ def data(voc, cpu):
 
 def test_boxes_follow_their_objects_into_every_view(data, cpu):
     detector = regions.RegionDetector(DetectorConfig.of({"arch": "tiny_cnn", "views": 6}), cpu)
-    loader, (stage,) = detector.plan(data, detector.build(2, 3, (72, 96)), (72, 96))
+    loader, (stage,) = detector.plan(data, detector.build(2, 2, 3, (72, 96)), (72, 96))
     torch.manual_seed(0)
     images, targets, (boxes,), *_ = loader.batch(stage.rows, False)
     sure = targets[..., 0] > 0.5
