@@ -13,6 +13,7 @@ from ..utils.errors import require
 from ..utils.evaluation.metrics import METRICS, metric_key
 from ..utils.options import Size, Typed
 from ..utils.tasks import Multiclass, Task
+from ..utils.tasks.multiclass import PRIOR_STRENGTH
 from ..utils.training.optim import OptimOptions
 from .build import ModelOptions, chosen_weights, has_weights
 from .config import InputOptions, TrainConfig, TrainOptions
@@ -23,6 +24,7 @@ PIXELS_AN_EPOCH, PIXELS_IN_ALL, FEWEST_EPOCHS, MOST_EPOCHS = 6e7, 2.5e8, 2, 10
 SMALLEST_SIDE, USUAL_SIDE, MOST_ENLARGED = 112, 172, 1.25
 WIDEST_ASPECT, HEAD_LR, TOKEN_HEAD_LR = 4, 1e-3, 2e-3
 PROBE_EPOCHS, SETTLE_EPOCHS = 3, 8
+FEWEST_TO_CHOOSE = 5  # validation images of each class
 
 
 def fit_size(arch: Arch, size: tuple[float, float]) -> Size:
@@ -74,8 +76,10 @@ def least_head_lr(typed: Typed, bands: int) -> float:
     return (TOKEN_HEAD_LR if _tunes_last_blocks(model, bands) else HEAD_LR) * _lr_factor(typed)
 
 
-def default_recipe(typed: Typed, size: Size, images: int, bands: int) -> dict[str, Any]:
-    """Option values by name. What the user typed goes over them."""
+def default_recipe(
+    typed: Typed, size: Size, images: int, bands: int, rare: bool = False
+) -> dict[str, Any]:
+    """Option values by name, under what was typed. `rare`: a class has few validation images."""
     model, train = ModelOptions.of(typed), TrainOptions.of(typed)
     arch = find_arch(model.arch)
     if not has_weights(model):
@@ -87,6 +91,9 @@ def default_recipe(typed: Typed, size: Size, images: int, bands: int) -> dict[st
         return recipe
     pixels = images * size[0] * size[1]
     ends_in_probe = pixels < 2 * PIXELS_AN_EPOCH and model.head in ("linear", "token")
+    # Validation is small, and often picks an epoch by chance. So it picks only for a typed metric,
+    # and not if that metric would jump with each image of a rare class.
+    can_choose = train.metric and not (rare and metric_key(train.metric) in PRIOR_STRENGTH)
     return recipe | {
         "head": "token",
         "freeze": arch.frozen,
@@ -96,8 +103,7 @@ def default_recipe(typed: Typed, size: Size, images: int, bands: int) -> dict[st
         "epochs": min(max(round(PIXELS_IN_ALL / pixels), FEWEST_EPOCHS), MOST_EPOCHS),
         "head_epochs": PROBE_EPOCHS if train.epochs == 0 else 0,
         "settle_epochs": SETTLE_EPOCHS if ends_in_probe else 0,
-        # A small validation split would pick an epoch by chance, so it picks only when asked to.
-        "best_by": "metric" if train.metric else "loss" if train.patience else "last",
+        "best_by": "metric" if can_choose else "loss" if train.patience else "last",
     }
 
 
@@ -117,11 +123,21 @@ def _table_folds(typed: Typed, images: ImageSet) -> dict[str, Any]:
     return {"fold": names[0]} if wants_one_model else {"folds": len(names)}
 
 
+def _fewest_validated(typed: Typed, images: ImageSet) -> float:
+    """About how many validation images the smallest class will have."""
+    split, counts = SplitOptions.of(typed), images.task.counts
+    if len(val := images.rows_from("val")) and not split.by_folds:
+        return counts(images.targets[val]).min()
+    fewest = counts(images.targets[images.rows_from("train")]).min()
+    return split.val_per_class or fewest * (1 / split.folds if split.folds else split.val_share)
+
+
 def resolve(typed: Typed, images: ImageSet, size: Size) -> TrainConfig:
     count = len(images) - len(images.rows_from("test"))
     found = {"task": images.task.name, "metric": images.task.metric.replace("_", "-")}
     given = {name: value for name, value in typed.items() if value is not None}
-    values = found | default_recipe(given, size, count, images.channels) | given
+    rare = _fewest_validated(given, images) < FEWEST_TO_CHOOSE
+    values = found | default_recipe(given, size, count, images.channels, rare) | given
     values |= _table_folds(given, images)
     return TrainConfig.of(vars(PRESETS[InputOptions.of(values).augment]) | values)
 

@@ -240,3 +240,11 @@ def test_the_prior_is_what_the_sampler_shows(prepare, tmp_path):
         ({"sampler": "top-up", "top_up": 8}, 0.25),
     ):
         assert prepare(tmp_path, **typed).task.prior == pytest.approx((1 - rare, rare))
+
+
+def test_one_rare_image_does_not_choose_the_default_recipes_epoch(photos, prepare, dinov2):
+    def best_by(**typed):
+        return prepare(photos, arch="dinov2_small", **typed).config.train.best_by
+
+    assert best_by(metric="macro-f1") == "last" and best_by(metric="auc") == "metric"
+    assert best_by(metric="macro-f1", val_share=0.5) == "metric"
