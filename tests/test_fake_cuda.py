@@ -79,7 +79,7 @@ def test_the_default_recipe(photos, dinov2, steps):
 
 
 @pytest.mark.parametrize(
-    ("flags", "most"), [(SHARED, 210), ((*CATNET, "--box-epochs", 1, "--mining-rounds", 1), 250)]
+    ("flags", "most"), [(SHARED, 210), ((*CATNET, "--box-epochs", 1, "--mining-rounds", 1), 190)]
 )
 def test_detectors(steps, tmp_path, flags, most):
     voc = make_voc(tmp_path / "voc", 6, 2)

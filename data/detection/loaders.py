@@ -26,16 +26,21 @@ class CropLoader(Loader):
     owners: np.ndarray  # [N] the row of the image
     boxes: np.ndarray  # [N, 4]
 
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return np.unique(self.owners[indices])
+
     def images(self, indices: np.ndarray, augmented: bool = False) -> Tensor:
         owners, slots = np.unique(self.owners[indices], return_inverse=True)
-        crops = torch.empty(
-            len(indices), self.store.array.shape[3], *self.size, device=self.runtime.device
-        )
-        for slot, pixels in enumerate(self.store.read(owners).split(1)):
+        stored, send = self.store.read(owners), self.runtime.send
+        if not stored.is_cpu:  # A copy of its image for each crop costs a GPU less than a loop.
+            images = resize(stored, (stored.shape[2], stored.shape[3]))[send(slots)]
+            return roi_align(images, send(self.boxes[indices, None]), self.size)[:, :, 0]
+        crops = torch.empty(len(indices), stored.shape[1], *self.size)
+        for slot, pixels in enumerate(stored.split(1)):
             (mine,) = np.nonzero(slots == slot)
-            boxes = self.runtime.send(self.boxes[indices[mine]][None])
+            boxes = send(self.boxes[indices[mine]][None])
             image = resize(pixels, (pixels.shape[2], pixels.shape[3]))
-            crops[self.runtime.send(mine)] = roi_align(image, boxes, self.size)[0].transpose(0, 1)
+            crops[send(mine)] = roi_align(image, boxes, self.size)[0].transpose(0, 1)
         return crops
 
 

@@ -36,6 +36,7 @@ from ...utils.training.optim import OptimOptions
 from ...utils.training.schedules import Schedule
 from ...utils.training.stage import Stage
 from ..backbones.base import chain
+from ..heads import Float32Linear
 from ..inference import infer
 from ..network import Network
 from .base import Detector, DetectorOptions, Pictures
@@ -64,7 +65,7 @@ def _mlp(widths: tuple[int, ...], dropouts: tuple[float, ...]) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs, dropout in zip(widths, widths[1:], dropouts, strict=False):
         layers += nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)
-    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
+    return nn.Sequential(*layers, Float32Linear(widths[-2], widths[-1]))
 
 
 class Classifier(nn.Module):

@@ -30,6 +30,7 @@ from ...utils.options import Size
 from ...utils.training.optim import OptimOptions
 from ...utils.training.stage import Stage
 from ..backbones.base import chain
+from ..heads import Float32Linear
 from ..inference import infer
 from ..network import Network
 from ..recipes import fit_size
@@ -58,9 +59,11 @@ class RegionHead(nn.Module):
         self.smooth = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
         self.region = nn.Linear(CHANNELS * CELLS**2, HIDDEN)
         self.scene = chain(
-            norm=nn.LayerNorm(channels), dropout=nn.Dropout(0.3), fc=nn.Linear(channels, classes)
+            norm=nn.LayerNorm(channels),
+            dropout=nn.Dropout(0.3),
+            fc=Float32Linear(channels, classes),
         )
-        out = nn.Linear(HIDDEN, classes + 4)
+        out = Float32Linear(HIDDEN, classes + 4)
         nn.init.constant_(out.bias[:classes], -4)  # Few regions hold any one class.
         self.mlp = chain(relu1=nn.ReLU(), fc=nn.Linear(HIDDEN, HIDDEN), relu2=nn.ReLU(), out=out)
 
