@@ -10,7 +10,7 @@ from podium.models.build import ModelOptions, build_model
 from podium.utils.training.meter import Meter
 from tests.fake_cuda import fake_card
 from tests.helpers import TINY, cli, make_voc
-from tests.test_detect import CATNET, SHARED
+from tests.test_detect import CATNET, DENSE, SHARED
 
 pytestmark = [
     pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch"),
@@ -79,11 +79,16 @@ def test_the_default_recipe(photos, dinov2, steps):
 
 
 @pytest.mark.parametrize(
-    ("flags", "most"), [(SHARED, 210), ((*CATNET, "--box-epochs", 1, "--mining-rounds", 1), 190)]
+    ("flags", "most"),
+    [
+        (DENSE, 2100),
+        ((*SHARED, "--proposals", 8), 210),
+        ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--mining-rounds", 1), 190),
+    ],
 )
 def test_detectors(steps, tmp_path, flags, most):
     voc = make_voc(tmp_path / "voc", 6, 2)
-    flags = *flags, "--epochs", 1, "--batch-size", 8, "--proposals", 8
+    flags = *flags, "--epochs", 1, "--batch-size", 2 if flags == DENSE else 8
     run = steps("train-detector", "--data", voc, *flags, most=most)
     images = voc / "JPEGImages" / "000.jpg"
     assert cli("detect", run, "--data", images, *CUDA, "--output-dir", tmp_path / "found") == 0

@@ -20,7 +20,7 @@ def take_step(optimizer, images):
     return loss.detach()[None]
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "rmsprop"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "rmsprop", "muon"])
 def test_an_overflow_drops_the_step_and_many_stop_the_run(name):
     model, images = build_model(ModelOptions("tiny_cnn"), 2), torch.rand(4, 3, 8, 8)
     runtime = Runtime(torch.device("cpu"), torch.bfloat16)
