@@ -92,8 +92,11 @@ def compare(images: np.ndarray, frames: np.ndarray) -> float | None:
     worst = np.sqrt(smooth(error, reach=3) / (smooth(energy, reach=3) + 1e-3)).max()
     tint = np.abs(smooth(colours[0] - colours[1], side=THUMBNAIL_SIDE)).max()
     textured = (energy > 1e-3).mean() > 0.4  # Plain shapes are alike without being copies.
-    if worst < 0.4 and tint < 0.35 and textured and contrast.max() < 1.5 * contrast.min():
-        return float(np.sqrt(error.mean() / energy.mean()))
+    difference = float(np.sqrt(error.mean() / (energy.mean() + 1e-30)))
+    # Where the detail is all but equal, one patch may differ more, as lifted shadows make it.
+    agrees = worst < (0.6 if difference < 0.1 else 0.4)
+    if agrees and tint < 0.35 and textured and contrast.max() < 1.5 * contrast.min():
+        return difference
     return None
 
 

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 from sklearn.datasets import load_digits
 
+from podium.data import reframed
 from podium.data.duplicates import Pair, find_duplicates, link_rows, sibling_pairs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -196,6 +197,15 @@ def test_finds_reframed_copies(convert):
     families = link_rows(13, find_duplicates(pixels, turned=True))
     assert families.tolist() == [*range(8), 0, 1, 2, 3, 0]
     assert find_duplicates(pixels) == []
+
+
+@pytest.mark.parametrize("lift, is_copy", [(5, True), (40, False)])
+def test_a_lifted_shadow_is_forgiven_and_a_new_object_is_not(lift, is_copy):
+    blocks = np.random.default_rng(0).integers(40, 256, (21, 21, 1), np.uint8)
+    pair = np.stack([np.kron(blocks, np.ones((8, 8, 3), np.uint8))] * 2)
+    pair[:, 40:96, 48:104] = 4
+    pair[1, 60:76, 68:84] += lift
+    assert (reframed.compare(pair, np.stack([reframed.MIDDLE] * 2)) is not None) == is_copy
 
 
 def test_parts_of_one_make_that_differ_in_grain_are_not_reframed_copies():
