@@ -24,6 +24,7 @@ PIXELS_AN_EPOCH, PIXELS_IN_ALL, FEWEST_EPOCHS, MOST_EPOCHS = 6e7, 2.5e8, 2, 10
 SMALLEST_SIDE, USUAL_SIDE, MOST_ENLARGED = 112, 172, 1.25
 WIDEST_ASPECT, HEAD_LR, TOKEN_HEAD_LR = 4, 1e-3, 2e-3
 PROBE_EPOCHS, SETTLE_EPOCHS = 3, 8
+FEW_IMAGES = 40  # A class with this many gets its odds doubled, under a metric for rare classes.
 FEWEST_TO_CHOOSE = 5  # validation images of each class
 
 
@@ -155,6 +156,13 @@ def resolve_task(config: TrainConfig, images: ImageSet) -> Task:
         return task
     require(options.loss == "ce" or classes == 2, f"--loss bce needs 2 classes, not {classes}")
     counts = task.counts(images.targets[images.origins != "test"]).clip(1)
+    if (
+        task.metric in PRIOR_STRENGTH
+        and options.epochs
+        and _tunes_last_blocks(config.model, images.channels)
+    ):
+        # Tuned blocks learn a rare class's few images by heart, and are less sure of new ones.
+        task = replace(task, margins=tuple(np.log1p(FEW_IMAGES / counts).tolist()))
     if sampler.sampler == "top-up" and sampler.top_up and not options.settle_epochs:
         counts = counts.clip(sampler.top_up)
     elif sampler.sampler in ("balanced", "top-up"):

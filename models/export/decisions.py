@@ -6,7 +6,6 @@ import numpy as np
 
 from ...utils.evaluation.rules import midpoints
 from ...utils.tasks import Multiclass, Multilabel, Regression, Task
-from ...utils.tasks.multiclass import PRIOR_STRENGTH
 
 
 def output_metadata(task: Task) -> dict[str, Any]:
@@ -31,10 +30,7 @@ def _rule(task: Task) -> dict[str, Any]:
         ranks = task.grade_numbers(np.arange(len(task.classes)))
         grades = task.labels(np.argsort(ranks))
         return {"ranks": ranks.tolist(), **_cut(task, np.sort(ranks), grades)}
-    if task.metric in PRIOR_STRENGTH:
-        (strength,) = task.rule or (PRIOR_STRENGTH[task.metric],)
-        return {"bias": (-strength * np.log(task.prior)).tolist()}
-    return {"bias": [0.0] * len(task.classes)}
+    return {"bias": task.bias().tolist()}
 
 
 def _cut(task: Task, levels: np.ndarray, grades: list[Any]) -> dict[str, Any]:

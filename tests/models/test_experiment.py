@@ -248,3 +248,14 @@ def test_one_rare_image_does_not_choose_the_default_recipes_epoch(photos, prepar
 
     assert best_by(metric="macro-f1") == "last" and best_by(metric="auc") == "metric"
     assert best_by(metric="macro-f1", val_share=0.5) == "metric"
+
+
+def test_the_default_recipe_gives_a_small_class_a_margin(prepare, dinov2, tmp_path):
+    make_classes(tmp_path, 40, colours={"common": COLOURS["red"]})
+    make_classes(tmp_path, 4, colours={"rare": COLOURS["blue"]})
+    tuned, small = (
+        prepare(tmp_path, arch=a, metric="macro-f1").task for a in ("dinov2_small", "tiny_cnn")
+    )
+    np.testing.assert_allclose(tuned.bias() - small.bias(), np.log([2, 11]))
+    logits = np.array([[2.0, 0.0]])
+    assert (tuned.decide(logits)[0], small.decide(logits)[0]) == (1, 0)

@@ -27,6 +27,7 @@ class Multiclass(Task):
     name, noun = "multiclass", "classes"
     reported, logged = ("f1", "accuracy", "balanced_accuracy", "macro_f1"), 2
     prior: tuple[float, ...] = ()  # how often training meets each class
+    margins: tuple[float, ...] = ()  # added to the logits, for classes with few training images
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,14 +63,16 @@ class Multiclass(Task):
     def for_run(self, own: Task) -> Self:
         """A run's logits hold the prior of its own training, which older runs did not store."""
         assert isinstance(own, Multiclass)
-        return replace(self, rule=(), prior=own.prior or self.prior)
+        return replace(self, rule=(), prior=own.prior or self.prior, margins=own.margins)
 
     def blended(self, parts: Sequence[Task], weights: Sequence[float]) -> Self:
         task = super().blended(parts, weights)
         if self.metric not in PRIOR_STRENGTH:
             return task
-        log_priors = np.log([self.for_run(part).prior for part in parts])
-        return replace(task, prior=tuple(np.exp(np.dot(weights, log_priors)).tolist()))
+        runs = [self.for_run(part) for part in parts]
+        prior = np.exp(np.dot(weights, np.log([run.prior for run in runs])))
+        margins = np.dot(weights, [run.margins or [0] * len(prior) for run in runs])
+        return replace(task, prior=tuple(prior.tolist()), margins=tuple(margins.tolist()))
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
@@ -89,10 +92,16 @@ class Multiclass(Task):
     def values(self, logits: np.ndarray) -> np.ndarray:
         return torch.tensor(logits, dtype=torch.float64).softmax(1).numpy()
 
+    def bias(self) -> np.ndarray:
+        """What the rule adds to the logits [K]."""
+        if self.metric not in PRIOR_STRENGTH:
+            return np.zeros(len(self.classes))
+        (strength,) = self.rule or (PRIOR_STRENGTH[self.metric],)
+        return np.array(self.margins or 0.0) - strength * np.log(self.prior)
+
     def decide(self, logits: np.ndarray) -> np.ndarray:
         if self.metric in PRIOR_STRENGTH:
-            (strength,) = self.rule or (PRIOR_STRENGTH[self.metric],)
-            logits = logits - np.float32(strength * np.log(self.prior))
+            logits = logits + self.bias().astype(np.float32)
         elif self.metric == "kappa":  # cut the expected grade
             ranks = self._ranks()
             cuts = self.rule or rules.midpoints(np.sort(ranks))
