@@ -15,7 +15,7 @@ from .left_out import note_split_lists, note_unlisted, note_unused, photos_only
 from .names import has_image_suffix, natural_key
 from .split_folders import from_folder, from_held_out_folder, from_new_folder
 
-MAX_CLASSES = 10_000
+MAX_CLASSES = 20_000
 
 
 def find_splits(options: DataOptions) -> dict[str, Source]:
