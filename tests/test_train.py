@@ -326,7 +326,9 @@ def test_settling_reaches_scikit_learns_logistic_regression(photos, pretrained, 
     model, files = podium.load(run, "cpu").networks[0], sorted(photos.rglob("*.png"))
     size = read_json(run / "config.json")["size"]
     with torch.no_grad():
-        features = model(read_inputs(files, {"size": size, "bands": None}), stop=-1)
+        features = model(
+            read_inputs(files, {"size": size, "bands": None, "fill_nodata": True}), stop=-1
+        )
     fitted = LogisticRegression(C=1 / 50).fit(features, [file.parent.name for file in files])
     ours = model.groups["head"].out.weight.detach().numpy()
     assert np.linalg.norm(ours - fitted.coef_) < 0.35 * np.linalg.norm(fitted.coef_)

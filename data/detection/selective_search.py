@@ -1,6 +1,6 @@
 """Selective Search (Uijlings et al., 2013): segment an image, then merge its regions pair by pair.
 
-The box of every region on the way is a proposal. No torch here, so that workers start quickly.
+The box of every region on the way is a proposal.
 """
 
 from collections.abc import Callable

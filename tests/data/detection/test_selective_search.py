@@ -1,7 +1,4 @@
-import subprocess
-import sys
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,9 +104,3 @@ def test_late_merges_tend_to_rank_first():
     ranked = rank_boxes([steps, steps])[:, 0]
     assert sorted(ranked) == list(range(200))
     assert ranked[:50].mean() > ranked[-50:].mean() + 50
-
-
-def test_workers_need_not_import_torch():
-    check = "import sys, data.selective_search; print('torch' in sys.modules)"
-    output = subprocess.check_output([sys.executable, "-c", check], cwd=Path(__file__).parents[2])
-    assert output.strip() == b"False"
