@@ -110,13 +110,14 @@ def test_sigkill_at_random_moments_changes_nothing(photos, pretrained, tmp_path,
     assert wait_for(whole, "head 1/")
     began = time.monotonic()
     assert wait_for(whole, f"refit {4 * KILLS}/")
-    share = (time.monotonic() - began) / KILLS
+    epoch_seconds = (time.monotonic() - began) / (18 * KILLS)
     finish(whole)
     generator = random.Random(0)
     for _ in range(KILLS):
         process = start(*flags, tmp_path / "killed", ranks=ranks)
-        assert wait_for(process, "images/s")
-        time.sleep(generator.uniform(0, 1.2 * share))
+        # Counted in epochs, since the machine's load may differ from that of the timed run.
+        assert all(wait_for(process, "images/s") for _ in range(generator.randint(1, 14)))
+        time.sleep(generator.uniform(0, epoch_seconds))
         kill(process)
     assert "continuing after" in finish(start(*flags, tmp_path / "killed", ranks=ranks))
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
