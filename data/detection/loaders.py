@@ -1,4 +1,4 @@
-"""Loaders whose rows are crops of images, or views of them that carry their boxes along."""
+"""Loaders whose rows are views of images, which carry their boxes along."""
 
 from dataclasses import dataclass
 
@@ -17,31 +17,6 @@ WINDOW_SIDES = 0.7, 1.7  # of a view, in image sides; above 1 it shrinks the obj
 LIGHT = Augmentation(brightness=0.2, contrast=0.3, saturation=0.2)
 ZOOM, STRETCH, SHIFT, UNZOOMED = 1.35, 1.1, 0.05, 0.2  # of the windows that each step draws
 LEAST_VISIBLE = 0.4  # An object with less of its area in view is ignored.
-
-
-@dataclass(frozen=True, kw_only=True)
-class CropLoader(Loader):
-    """A row is a box in an image. `targets` [N, 5] are its class (0 for none) and its deltas."""
-
-    owners: np.ndarray  # [N] the row of the image
-    boxes: np.ndarray  # [N, 4]
-
-    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
-        return np.unique(self.owners[indices])
-
-    def images(self, indices: np.ndarray, augmented: bool = False) -> Tensor:
-        owners, slots = np.unique(self.owners[indices], return_inverse=True)
-        stored, send = self.store.read(owners), self.runtime.send
-        if not stored.is_cpu:  # A copy of its image for each crop costs a GPU less than a loop.
-            images = resize(stored, (stored.shape[2], stored.shape[3]))[send(slots)]
-            return roi_align(images, send(self.boxes[indices, None]), self.size)[:, :, 0]
-        crops = torch.empty(len(indices), stored.shape[1], *self.size)
-        for slot, pixels in enumerate(stored.split(1)):
-            (mine,) = np.nonzero(slots == slot)
-            boxes = send(self.boxes[indices[mine]][None])
-            image = resize(pixels, (pixels.shape[2], pixels.shape[3]))
-            crops[send(mine)] = roi_align(image, boxes, self.size)[0].transpose(0, 1)
-        return crops
 
 
 def object_table(data: DetectionSet) -> np.ndarray:

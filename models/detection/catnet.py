@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...data.cache import key_of
+from ...data.detection.crops import CropLoader
 from ...data.detection.dataset import DetectionSet
-from ...data.detection.loaders import CropLoader
 from ...data.detection.proposals import Proposals, are_boxes
 from ...data.formats.objects import Objects
 from ...data.loader import Loader

@@ -3,7 +3,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from podium.data.detection.loaders import CropLoader
+from podium.data.detection.crops import CropLoader
 from podium.data.loader import DeviceArray
 
 
