@@ -62,4 +62,4 @@ def _run(name: str, options: dict[str, Any], verbose: bool) -> Run:
     # Training seeds torch's generators, which the caller gets back as they were.
     with open_runtime(DeviceOptions.of(typed), until_exit=True) as runtime, runtime.seeded(0):
         run = command(typed, replace(runtime, verbose=verbose))
-    return Run(run.folder, replace(runtime.alone(), verbose=False))
+    return Run(run.folder, replace(run.runtime.alone(), verbose=False))

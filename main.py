@@ -72,7 +72,7 @@ from .utils.files import atomic_write, write_json
 from .utils.options import Typed, field_types
 from .utils.outputs import check_output
 from .utils.report.results import Results, merge_folds, write_results
-from .utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder
+from .utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder, with_effort
 from .utils.training.lr_finder import RangeOptions
 from .utils.training.schedules import Schedule
 from .utils.training.stage import require_bands_learned
@@ -82,7 +82,8 @@ def train(typed: Typed, runtime: Runtime) -> Run:
     """Fine-tune a classifier. This is the default command."""
     arch = ModelOptions.of(with_earlier_network(typed, runtime)).arch
     with Run.claim(RunOptions.of(typed), arch, runtime) as run:
-        experiment = Experiment.prepare(run.resumed(typed, TrainConfig, "classification"), runtime)
+        typed, runtime = run.resumed(typed, TrainConfig, "classification"), run.runtime
+        experiment = Experiment.prepare(typed, runtime)
         config, stored = experiment.config, experiment.stored_config()
         if run.is_finished(stored):
             return run
@@ -200,7 +201,7 @@ def find_lr(test: RangeOptions, typed: Typed, runtime: Runtime) -> None:
     """Raise the learning rate step by step, plot the loss, and suggest a value for --lr."""
     with Run.claim(RunOptions.of(typed), "find-lr", runtime) as run:
         test.check_output(run)
-        experiment = Experiment.prepare({**typed, "lr": 1.0}, runtime)
+        experiment = Experiment.prepare({**with_effort(typed, runtime), "lr": 1.0}, runtime)
         config, images, loader = experiment.config, experiment.images, experiment.loader
         model, split = experiment.new_model(0), experiment.splits[0]
         stage = test.stage(
@@ -234,7 +235,7 @@ def export(folder: Path, options: ExportOptions, runtime: Runtime) -> Path:
 def train_detector(typed: Typed, runtime: Runtime) -> Run:
     """Train a detector on images with boxes. --arch is its backbone, or catnet."""
     with Run.claim(RunOptions.of(typed), f"{ModelOptions.of(typed).arch}-detector", runtime) as run:
-        typed = run.resumed(typed, DetectorConfig, "detection")
+        typed, runtime = run.resumed(typed, DetectorConfig, "detection"), run.runtime
         detector = detectors.resolve_detector(typed, runtime)
         detector.download_weights()
         annotations = read_annotations(detector.config.data)

@@ -19,7 +19,8 @@ from podium.utils.run import Run
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
-TINY = ("--arch", "tiny_cnn", "--batch-size", 8, "--device", "cpu")
+TINY_CNN = "--arch", "tiny_cnn", "--batch-size", 8
+TINY = (*TINY_CNN, "--device", "cpu", "--no-amp")  # In float32, so that checks can be exact.
 
 
 def photo(colour, generator, size=(24, 32)):

@@ -17,6 +17,7 @@ from podium.utils.training.optim import Optimizer
 from tests.helpers import ROOT, assert_same_run, cli, held_out, read_csv, read_json
 
 TINY = {"arch": "tiny_cnn", "batch_size": 8, "device": "cpu", "epochs": 3, "val_share": 0.25}
+TINY["amp"] = False
 
 
 @pytest.fixture(scope="module")

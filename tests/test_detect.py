@@ -35,9 +35,8 @@ CATNET = (
 
 
 def train_detector(voc, run, *flags):
-    assert (
-        cli("train-detector", "--data", voc, "--output-dir", run, "--val-share", 0.2, *flags) == 0
-    )
+    flags = "--val-share", 0.2, "--no-amp", *flags
+    assert cli("train-detector", "--data", voc, "--output-dir", run, *flags) == 0
     return run
 
 

@@ -9,7 +9,7 @@ import torch
 from podium.models.build import ModelOptions, build_model
 from podium.utils.training.meter import Meter
 from tests.fake_cuda import fake_card
-from tests.helpers import TINY, cli, make_voc
+from tests.helpers import TINY_CNN, cli, make_voc
 from tests.test_detect import CATNET, DENSE, SHARED
 
 pytestmark = [
@@ -70,7 +70,7 @@ def test_the_fake_card_notices_a_device_mix_and_a_wait(card):
     ],
 )
 def test_train(photos, steps, flags, most):
-    steps("--data", photos, *TINY, "--epochs", 1, "--batch-size", 11, *flags.split(), most=most)
+    steps("--data", photos, *TINY_CNN, "--epochs", 1, "--batch-size", 11, *flags.split(), most=most)
 
 
 def test_the_default_recipe(photos, dinov2, steps):
@@ -98,7 +98,7 @@ def test_the_commands_that_do_not_train(photos, trained, card, tmp_path):
     for arguments in (
         ("predict", trained, "--data", photos, "--tta", 3, "--output", tmp_path / "labels.csv"),
         ("compare", trained, "--tta", 2),
-        ("find-lr", "--data", photos, *TINY, "--steps", 10, "--output-dir", tmp_path / "lr"),
+        ("find-lr", "--data", photos, *TINY_CNN, "--steps", 10, "--output-dir", tmp_path / "lr"),
     ):
         card.launches.clear()
         assert cli(*arguments, *CUDA) == 0 and card.launches["convolution"]
@@ -116,7 +116,7 @@ def test_every_pass_of_an_epoch_has_one_shape(photos, card, tmp_path):
             cli(
                 "--data",
                 photos,
-                *TINY,
+                *TINY_CNN,
                 *CUDA,
                 "--epochs",
                 1,

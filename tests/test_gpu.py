@@ -14,7 +14,7 @@ from podium.models.registry import find_arch
 from podium.utils.distributed import Runtime
 from podium.utils.training.optim import Optimizer
 from tests.helpers import (
-    TINY,
+    TINY_CNN,
     cli,
     finish,
     history,
@@ -28,7 +28,7 @@ from tests.test_detect import CATNET, DENSE, SHARED, train_detector
 from tests.test_resume import run_with_signals
 
 pytestmark = pytest.mark.gpu
-ON_GPU = "--device", "cuda", "--epochs", 6, "--val-share", 0.25
+ON_GPU = "--device", "cuda", "--amp", "--epochs", 6, "--val-share", 0.25
 FAMILIES = (
     *("tiny_cnn", "dinov2_small", "pnasnet5large", "nasnetalarge", "inception_resnet_v2"),
     *("resnet18", "densenet121", "efficientnet_b0", "mobilenet_v3_small"),
@@ -107,7 +107,7 @@ def test_the_ships_recipes_step_fits_in_8_gb(tmp_path, capsys):
 
 def test_a_stopped_run_resumes_and_predicts_as_a_cpu_does(photos, tmp_path, monkeypatch):
     run = tmp_path / "run"
-    flags = "--data", photos, *TINY, *ON_GPU, "--checkpoint-activations", "--output-dir", run
+    flags = "--data", photos, *TINY_CNN, *ON_GPU, "--checkpoint-activations", "--output-dir", run
     run_with_signals(monkeypatch, 7, *flags, "--resume")
     assert len(history(run)) == 6 and read_json(run / "summary.json")["val"]["accuracy"] > 0.9
     on_gpu, on_cpu = (podium.load(run, device).predict(photos) for device in ("cuda", "cpu"))
@@ -120,7 +120,7 @@ def test_a_compiled_step_learns(photos, tmp_path):
 
 
 def test_torchrun_trains_on_every_gpu_and_a_cpu_opens_the_run(photos, pretrained, tmp_path):
-    flags = "--data", photos, *TINY, *ON_GPU, *pretrained, "--head-epochs", 2, "--batch-size", 2
+    flags = "--data", photos, *TINY_CNN, *ON_GPU, *pretrained, "--head-epochs", 2, "--batch-size", 2
     finish(start(*flags, "--output-dir", tmp_path, ranks=torch.cuda.device_count()))
     assert (
         cli(

@@ -350,7 +350,7 @@ def test_the_default_recipe_learns_shapes_that_colour_cannot_tell(dinov2, tmp_pa
             image.save(tmp_path / "data" / name / f"{index}.png")
     flags = "--data", tmp_path / "data", "--image-size", 70, "--val-share", 0.33, "--device", "cpu"
     run = tmp_path / "run"
-    assert cli(*flags, "--output-dir", run) == 0
+    assert cli(*flags, "--no-amp", "--output-dir", run) == 0
     assert "first 10 groups computed once" in capsys.readouterr().out
     assert [record["stage"] for record in history(run)] == ["main"] * 10 + ["settle"] * 8
     assert read_json(run / "summary.json")["val"]["accuracy"] >= 11 / 12

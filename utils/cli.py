@@ -21,9 +21,10 @@ from .options import Config, Options, Size, Typed, field_types, flag
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # CUDA's words, and the CPU's
 # `--help` opens with these.
 COMMON = (
-    *("data", "output_dir", "output", "arch", "weights", "epochs", "batch_size", "lr"),
+    *("data", "output_dir", "output", "effort", "arch", "weights", "epochs", "batch_size", "lr"),
     *("image_size", "augment", "task", "metric", "folds", "resume"),
 )
+BY_DEVICE = {"effort": "quick, or standard on cuda"}  # defaults, for --help
 # A repeated option overrides itself, which scripts rely on. For these, that would drop data.
 ONLY_ONCE = ("data", "val_data", "test_data", "extra_data", "label_column")
 
@@ -83,7 +84,7 @@ def _add_options(parser: argparse.ArgumentParser, command: Command) -> None:
         for spec in fields(options):
             if spec.name in command.without:
                 continue
-            default = command.defaults.get(spec.name, spec.default)
+            default = (BY_DEVICE | dict(command.defaults)).get(spec.name, spec.default)
             shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
             text = spec.metadata["help"] + (f" (default: {shown})" if default else "")
             (common if spec.name in COMMON else group).add_argument(

@@ -31,6 +31,17 @@ def find_device(name: DeviceName | None, local_rank: int = 0, ranks: int = 1) ->
     return device
 
 
+def half_precision(device: torch.device) -> tuple[torch.dtype, bool]:
+    """The type that AMP computes in, and whether that is faster than float32 on this device."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16, True
+    # oneDNN also takes bf16 on older AVX-512 chips, where it is emulated and slower.
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16, is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def _require_usable(device: torch.device) -> None:
     try:
         torch.ones(1, device=device).item()

@@ -21,7 +21,7 @@ import torch.distributed.nn
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .devices import DeviceName, find_device
+from .devices import DeviceName, find_device, half_precision
 from .errors import UserError
 from .options import Options, option
 
@@ -35,7 +35,9 @@ _groups: dict[str, Any] = {}
 @dataclass(frozen=True)
 class DeviceOptions(Options):
     device: DeviceName | None = option(None, "default: cuda where there is one, otherwise cpu")
-    amp: bool | None = option(None, "mixed precision (default: on for cuda, otherwise off)")
+    amp: bool | None = option(
+        None, "mixed precision (default: on for cuda and CPUs with bf16, but not for a float32 run)"
+    )
     compile: bool = option(False, "train through torch.compile, which only long runs repay")
     checkpoint_activations: bool = option(
         False, "train in less memory, by running each layer group again for its gradients"
@@ -54,6 +56,7 @@ class Runtime:
     compile: bool = False
     recompute: bool = False
     verbose: bool = True
+    amp_is_typed: bool = False
     groups: dict[str, dist.ProcessGroup] = field(default_factory=dict, compare=False)  # if joined
 
     @property
@@ -69,6 +72,11 @@ class Runtime:
     def alone(self) -> Self:
         """The same device, for work that the other ranks take no part in."""
         return replace(self, rank=0, local_rank=0, world_size=1, groups={})
+
+    def for_run(self, config: dict[str, Any]) -> Self:
+        """A run that was trained in float32 stays in it, unless --amp is typed."""
+        is_mixed = config.get("amp", self.device.type == "cuda")  # Older runs do not say.
+        return self if is_mixed or self.amp_is_typed else replace(self, amp=None)
 
     def describe(self) -> str:
         kind = self.device.type
@@ -215,13 +223,10 @@ class Runtime:
 
 def local_runtime(options: DeviceOptions, local_rank: int = 0, ranks: int = 1) -> Runtime:
     """The device and the precision of one of a machine's `ranks`."""
-    device, half = find_device(options.device, local_rank, ranks), torch.bfloat16
-    if on_cuda := device.type == "cuda":
-        with torch.cuda.device(device):
-            if not torch.cuda.is_bf16_supported(including_emulation=False):
-                half = torch.float16
-    amp = on_cuda if options.amp is None else options.amp
-    runtime = Runtime(device, half if amp else None, local_rank=local_rank)
+    device, is_typed = find_device(options.device, local_rank, ranks), options.amp is not None
+    half, is_faster = half_precision(device)
+    amp = half if (options.amp if is_typed else is_faster) else None
+    runtime = Runtime(device, amp, local_rank=local_rank, amp_is_typed=is_typed)
     return replace(runtime, compile=options.compile, recompute=options.checkpoint_activations)
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from safetensors import SafetensorError
@@ -36,6 +36,7 @@ RUN_FILES = (
 TABLE_OPTIONS = ("data", "val_data", "test_data", "extra_data")
 # Files may move between a run and its resumption. The "data" digest tells if they changed.
 MOVABLE = {*TABLE_OPTIONS, "image_dir", "extra_image_dir", "output_dir", "resume"}
+Effort = Literal["quick", "standard", "best"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class RunOptions(Options):
     output_dir: Path | None = option(None, "where the run is kept (default: runs/<arch>-<time>)")
     resume: bool = option(False, "continue the run in --output-dir, or start it")
     seed: int = option(0, "seeds the new weights, the order and the augmentation", 0, 2**32 - 1)
+    effort: Effort = option(
+        "quick", "chooses a whole recipe, and so how much time goes into a better model"
+    )
+
+
+def with_effort(typed: Typed, runtime: Runtime) -> Typed:
+    """A GPU gets more by default. The run stores it, and keeps it on any other device."""
+    return {"effort": "standard" if runtime.device.type == "cuda" else "quick", **typed}
 
 
 def make_config(kind: str, options: Config, **metadata: Any) -> dict[str, Any]:
@@ -131,6 +140,8 @@ class Run:
                 found = [str(file) for name in RUN_FILES for file in folder.glob(name)]
                 for files in filter(None, runtime.gather(found)):
                     raise UserError(f"{files[0]} is in the way of a new run")
+            for config in run._started()[:1]:
+                run = cls(folder, runtime.for_run(config))
             try:
                 yield run
             except KeyboardInterrupt:
@@ -144,7 +155,7 @@ class Run:
         run = cls(folder, runtime)
         require(run.holds(CONFIG), f"{folder} is not a run: it has no {CONFIG}")
         run.require_kind(run.config, kind)
-        return run
+        return cls(folder, runtime.for_run(run.config))
 
     def require_kind(self, config: dict[str, Any], kind: str | None) -> None:
         require(
@@ -169,7 +180,7 @@ class Run:
             differences = "; ".join(_changed(filter(stored.__contains__, typed), stored, given))
             require(not differences, f"cannot resume {self.folder}: {differences}")
             return given | {"image_size": config["size"]}
-        return typed
+        return with_effort(typed, self.runtime)
 
     def is_finished(self, config: dict[str, Any]) -> bool:
         """Also checks that the ranks, and any stored work, have the same data."""
@@ -189,7 +200,7 @@ class Run:
 
     def begin(self, config: dict[str, Any]) -> None:
         """A run that is continued keeps its config.json, which a new main machine is sent."""
-        started = self._started()
+        started, config = self._started(), config | {"amp": self.runtime.amp is not None}
         if not (started and self.holds(CONFIG)):
             self.write_json(CONFIG, started[0] if started else config)
         if self.runtime.is_main:
