@@ -55,14 +55,23 @@ def find_weights(arch: str, choice: str) -> Weights:
 
 
 def from_hub(repo: str) -> Weights:
+    path = _hub_file(repo)
+    config = path.with_name("config.json")
+    if repo.startswith("timm/") and not config.exists():
+        return Weights(path, _timm_statistics(repo, path))
+    return Weights(path, stated_statistics(config))
+
+
+def _cached(repo: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    def cached(name: str) -> Path | None:
-        found = try_to_load_from_cache(repo, name)
-        return Path(found) if isinstance(found, str) else None
+    found = (try_to_load_from_cache(repo, name) for name in HUB_FILES)
+    return next((Path(path) for path in found if isinstance(path, str)), None)
 
+
+def _hub_file(repo: str) -> Path:
     try:
-        path = next(filter(None, map(cached, HUB_FILES)), None)
+        path = _cached(repo)
         if path is None:
             _download(repo, "config.json")  # first, so that these weights never lack theirs
             path = next(filter(None, (_download(repo, name) for name in HUB_FILES)), None)
@@ -70,10 +79,7 @@ def from_hub(repo: str) -> Weights:
             raise FileNotFoundError(f"it has no {' or '.join(HUB_FILES)}")
     except Exception as error:  # the client's errors differ by version and by transport
         raise WeightsUnavailable(f"hf:{repo}", error) from error
-    config = path.with_name("config.json")
-    if repo.startswith("timm/") and not config.exists():
-        return Weights(path, _timm_statistics(repo, path))
-    return Weights(path, stated_statistics(config))
+    return path
 
 
 def _download(repo: str, name: str, revision: str | None = None) -> Path | None:
@@ -120,21 +126,33 @@ def from_torchvision(arch: str, tag: str) -> Weights:
     require(arch in models.list_models(), f"--weights {tag}: {arch} has no torchvision weights")
     tags = models.get_model_weights(arch).__members__
     require(tag in tags, f"--weights {tag}: torchvision has {', '.join(tags)} for {arch}")
-    url, preset = tags[tag].url, tags[tag].transforms()
-    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-    if not path.is_file():
-        digest = torch.hub.HASH_REGEX.search(path.name)
-        try:
-            urlopen(Request(url, method="HEAD"), timeout=TIMEOUT).close()  # the download has none
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(
-                url, str(path), digest[1] if digest else None, progress=sys.stderr.isatty()
-            )
-        except Exception as error:
-            raise WeightsUnavailable(url, error) from error
+    preset, is_first = tags[tag].transforms(), tags[tag].name == "IMAGENET1K_V1"
+    path = _torchvision_file(tags[tag].url, f"timm/{arch}.tv_in1k" if is_first else None)
     # These two state ImageNet's statistics, and then rescale to the table's inside the network.
     rescaled = arch in ("googlenet", "inception_v3")
     return Weights(path, None if rescaled else (preset.mean, preset.std))
+
+
+def _torchvision_file(url: str, mirror: str | None) -> Path:
+    """`mirror` is where the hub may have the same weights."""
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if path.is_file():
+        return path
+    if mirror and (cached := _cached(mirror)):
+        return cached
+    digest = torch.hub.HASH_REGEX.search(path.name)
+    try:
+        urlopen(Request(url, method="HEAD"), timeout=TIMEOUT).close()  # the download has none
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(
+            url, str(path), digest[1] if digest else None, progress=sys.stderr.isatty()
+        )
+    except Exception as error:
+        if mirror:
+            with suppress(WeightsUnavailable):
+                return _hub_file(mirror)
+        raise WeightsUnavailable(url, error) from error
+    return path
 
 
 def read_state(path: Path) -> State:

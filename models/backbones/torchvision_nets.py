@@ -54,10 +54,17 @@ def resnet(net: Net) -> Backbone:
 
 def vgg(net: Net) -> Backbone:
     """Also AlexNet."""
+
+    def convert(state: State) -> State:  # timm keeps the hidden layers as convolutions
+        state = {k: v.flatten(1) if re.match(r"pre_.*weight", k) else v for k, v in state.items()}
+        names = {"pre_logits.fc1": "0", "pre_logits.fc2": "3", "head.fc": "6"}
+        return rename(state, {f"^{old}": f"classifier.{new}" for old, new in names.items()})
+
     ends = [i + 1 for i, layer in enumerate(net.features) if isinstance(layer, nn.MaxPool2d)]
     channels = [layer for layer in net.features if isinstance(layer, nn.Conv2d)][-1].out_channels
-    return with_hidden_layers(
-        stages(net.features, ends[:-1]), channels, net.avgpool, net.classifier
+    groups = stages(net.features, ends[:-1])
+    return replace(
+        with_hidden_layers(groups, channels, net.avgpool, net.classifier), convert=convert
     )
 
 

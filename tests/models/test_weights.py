@@ -159,3 +159,20 @@ def test_torchvisions_own_cache_is_used(state):
     path.parent.mkdir(parents=True)
     torch.save(state, path)
     assert torch.equal(first_layer(build("default")), state[FIRST])
+
+
+def test_torchvisions_first_release_comes_from_the_hub_if_its_host_is_out_of_reach(
+    state, tmp_path, monkeypatch
+):
+    def download(repo, name, revision):
+        assert repo == "timm/squeezenet1_1.tv_in1k"
+        is_weights = name == "model.safetensors"
+        return cache_as_timm_does(tmp_path, repo[5:], state) / name if is_weights else name
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *args, **kwargs: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert torch.equal(first_layer(build("IMAGENET1K_V1")), state[FIRST])
+    with pytest.raises(WeightsUnavailable, match=r"download\.pytorch\.org"):
+        weights.find_weights("resnet50", "IMAGENET1K_V2")  # The hub's copy is another release.
+    monkeypatch.setattr(weights, "urlopen", lambda *_, **__: pytest.fail("it is cached now"))
+    assert torch.equal(first_layer(build("default")), state[FIRST])

@@ -27,6 +27,17 @@ def test_cnn_computes_what_timm_does(arch, sizes, ours_from, assert_same):
         assert_same(model, reference, size)
 
 
+@pytest.mark.parametrize("arch", ["resnext50_32x4d", "densenet121", "inception_v3", "vgg11_bn"])
+def test_timms_copy_of_torchvisions_weights_fits(arch):
+    with torch.device("meta"):
+        state, ours = timm.create_model(f"{arch}.tv_in1k").state_dict(), find_arch(arch).builder()
+    shapes = [
+        {k: v.shape for k, v in s.items()}
+        for s in (ours.convert(state), ours.layers().state_dict())
+    ]
+    assert shapes[0] == shapes[1]
+
+
 def class_and_mean(vit):
     def features(images):
         tokens = vit.forward_features(images)
