@@ -20,7 +20,17 @@ import numpy as np
 
 from . import reframed
 from .fingerprints import fingerprints
-from .thumbnails import DETAIL_SIDE, THUMBNAIL_SIDE, brightness_of, buckets, chunks, shrink, smooth
+from .thumbnails import (
+    DETAIL_SIDE,
+    THUMBNAIL_SIDE,
+    blocks,
+    brightness_of,
+    buckets,
+    chunks,
+    points_of,
+    shrink,
+    smooth,
+)
 
 TREES, BUCKET_ROWS, CANDIDATES_PER_ROW = 8, 192, 3
 MISSES_IN_A_ROW = 200  # After so many, the remaining, less similar candidates are look-alikes too.
@@ -136,12 +146,10 @@ def _candidates(
     thumbnails: np.ndarray, spans: np.ndarray, rows: np.ndarray, families: np.ndarray, turn: bool
 ) -> np.ndarray:
     """[M, 2] of (earlier row, row): every row's best candidate, then its second best, and so on."""
-    points = thumbnails
-    if turn:  # in chunks, since a large set's temporaries would outweigh all else
-        points = np.empty((len(spans), *[min(thumbnails.shape[1:])] * 2), np.float32)
-        for chunk in chunks(np.arange(len(spans)), thumbnails):
-            points[chunk] = _without_orientation(_squared(thumbnails[chunk]))
-    points = points.reshape(len(spans), -1)
+    if turn:
+        points = points_of(len(spans), lambda at: _without_orientation(_squared(thumbnails[at])))
+    else:
+        points = thumbnails.reshape(len(spans), -1)
     rng = np.random.default_rng(0)
     neighbours = []
     for bucket in (
@@ -153,7 +161,7 @@ def _candidates(
         nearest = np.where(allowed, distances, np.inf).argmin(1)
         neighbours.append((bucket * len(points) + bucket[nearest])[allowed.any(1)])
     found = [np.empty((0, 3))]
-    for chunk in chunks(np.unique(np.concatenate(neighbours)), thumbnails):
+    for chunk in blocks(np.unique(np.concatenate(neighbours))):
         second, first = np.divmod(chunk, len(points))
         own, other = thumbnails[second], thumbnails[first]
         if turn:

@@ -8,7 +8,7 @@ A frame is the part of an image that is looked at: [centre or half-size, y or x]
 spans -1 to 1.
 """
 
-from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +17,17 @@ from .thumbnails import (
     DETAIL_SIDE,
     THUMBNAIL_SIDE,
     as_floats,
+    blocks,
     brightness_of,
     buckets,
+    points_of,
     shrink,
     smooth,
 )
 
 SKETCH_SIDE = 32
 SMALLEST_SIDE = 64  # Smaller images have too little detail to tell a copy from a look-alike.
-BUCKET_ROWS, TREES, BLOCK_ROWS = 8192, 3, 512
+BUCKET_ROWS, TREES = 8192, 3
 MIDDLE = np.array([[0, 0], [0.9, 0.9]], np.float32)
 BORDER = 0.92  # Beyond it lie the lines and captions that copies often gain or lose.
 
@@ -51,14 +53,10 @@ def candidates(
 ) -> list[Candidate]:
     """The rows in `asking` whose sketch lines up with one of another family, the best first."""
     found: list[Candidate] = []
-    for frames in (np.broadcast_to(MIDDLE, (len(sketches), 2, 2)), _frames_of_light(sketches)):
-        points = np.concatenate(
-            [
-                _signature(_view(sketches[block], frames[block], THUMBNAIL_SIDE))
-                for block in _blocks(np.arange(len(sketches)))
-            ]
-        )
-        for pairs in _blocks(_neighbours(points, rows, asking, families)):
+    lit = np.concatenate([_frames_of_light(block) for block in blocks(sketches)])
+    for frames in (np.broadcast_to(MIDDLE, lit.shape), lit):
+        points = points_of(len(sketches), partial(_framed_signature, sketches, frames))
+        for pairs in blocks(_neighbours(points, rows, asking, families)):
             planes, aligned = sketches[pairs.T], frames[pairs.T]  # [2, M, ...]
             # Most pairs are look-alikes, which drop out after the first steps.
             for steps, least in ((2, 0.9), (3, 0.98)):
@@ -100,8 +98,8 @@ def compare(images: np.ndarray, frames: np.ndarray) -> float | None:
     return None
 
 
-def _blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
+def _framed_signature(sketches: np.ndarray, frames: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return _signature(_view(sketches[rows], frames[rows], THUMBNAIL_SIDE))
 
 
 def _cell_centres(side: int) -> np.ndarray:
@@ -156,7 +154,7 @@ def _neighbours(
     for _ in range(TREES if len(rows) > BUCKET_ROWS else 1):
         for bucket in buckets(points, rows, rng, BUCKET_ROWS):
             others = points[bucket].T
-            for block in _blocks(np.intersect1d(bucket, asking)):
+            for block in blocks(np.intersect1d(bucket, asking)):
                 similar = points[block] @ others
                 similar[families[block, None] == families[bucket]] = 0
                 pairs = np.stack([block, bucket[similar.argmax(1)]], 1)

@@ -1,12 +1,13 @@
 """Small, smooth versions of images, and the sorting of them, for the searches for copies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
 THUMBNAIL_SIDE, DETAIL_SIDE = 12, 48
-CHUNK_VALUES = 2**21
+CHUNK_VALUES, BLOCK_ROWS, MOST_HELD_ROWS = 2**21, 512, 8192
 
 
 def chunk_rows(pixels: Any) -> int:
@@ -16,6 +17,22 @@ def chunk_rows(pixels: Any) -> int:
 def chunks(rows: np.ndarray, pixels: Any) -> Iterator[np.ndarray]:
     step = chunk_rows(pixels)
     return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
+
+
+def points_of(count: int, signature: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Every row's signature, flattened. Those of a large set are kept in a file, not in memory."""
+    shape = count, signature(np.arange(1)).size
+    points: np.ndarray = np.empty(shape, np.float32)
+    if count > MOST_HELD_ROWS:
+        with TemporaryFile() as file:
+            points = np.memmap(file, np.float32, shape=shape)
+    for block in blocks(np.arange(count)):
+        points[block] = signature(block).reshape(len(block), -1)
+    return points
 
 
 def as_floats(images: np.ndarray) -> np.ndarray:
@@ -59,6 +76,7 @@ def buckets(
     """Halve at the median of a random projection, so that no crowd can swell a bucket."""
     if len(rows) <= most:
         return [np.sort(rows)]
-    heights = points[rows] @ rng.standard_normal(points.shape[1], np.float32)
+    direction = rng.standard_normal(points.shape[1], np.float32)
+    heights = np.concatenate([points[block] @ direction for block in blocks(rows)])
     halves = np.array_split(rows[heights.argsort(kind="stable")], 2)
     return [bucket for half in halves for bucket in buckets(points, half, rng, most)]
