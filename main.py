@@ -36,7 +36,7 @@ from .data.formats.base import DataOptions
 from .data.formats.submission import read_sample, write_predictions
 from .data.formats.targets import given_targets
 from .data.pixels import Problems
-from .data.splits import SplitOptions, link_families, make_splits
+from .data.splits import SplitOptions, link_families, make_split
 from .data.transforms.presets import Augmentation
 from .engine import fit, lr_range_test
 from .models import recipes
@@ -167,7 +167,7 @@ def inspect(
     images = replace(images, task=task.measured_on(images.targets))
     pairs = find_duplicates(images.pixels.array, turned=True)
     with suppress(UserError):  # A set that is too small to split still gets its page.
-        (split,) = make_splits(images, link_families(images, pairs), SplitOptions(val_share=0.2))
+        split = make_split(images, link_families(images, pairs), SplitOptions(val_share=0.2))
     if split and options.probe:
         network = build_model(
             model, 1, images.channels, images.statistics_unless_photos(split.train)

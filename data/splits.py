@@ -212,10 +212,6 @@ def make_split(
     return Split(train, val, test, np.concatenate([pool, apart_from(extra, test)]))
 
 
-def make_splits(images: ImageSet, families: np.ndarray, options: SplitOptions) -> list[Split]:
-    return [make_split(images, families, options, fold) for fold in chosen_folds(images, options)]
-
-
 def describe_splits(images: ImageSet, splits: list[Split]) -> str:
     sizes = splits[0].named()
     text = ", ".join(f"{name} {len(rows)}" for name, rows in sizes.items())

@@ -20,13 +20,13 @@ from ..data.splits import (
 )
 from ..utils.distributed import Runtime
 from ..utils.errors import require
-from ..utils.files import file_digest, file_digests
+from ..utils.files import file_digests
 from ..utils.options import Typed
 from ..utils.report.results import Results
 from ..utils.run import SPLIT, TRAINED, Run, make_config
 from ..utils.tasks import Task
 from ..utils.training.state import TrainState
-from .build import ModelOptions, build_model, download_weights
+from .build import ModelOptions, build_model
 from .config import TrainConfig, TrainOptions
 from .fuse import fuse_conv_bn
 from .inference import infer
@@ -35,7 +35,7 @@ from .network import Network
 from .recipes import choose_size, resolve, resolve_task, task_of_metric
 from .registry import find_arch
 from .warm_start import (
-    earlier_run,
+    fetch_start,
     load_earlier,
     seen_rows,
     starting_run,
@@ -61,22 +61,12 @@ class Experiment:
             typed = _with_demo(typed, runtime)
         typed = {"task": task_of_metric(TrainOptions.of(typed).metric), **typed}
         given = TrainConfig.of(typed)  # What the decoding needs has no defaults to resolve.
-        if not (earlier := earlier_run(given.model, runtime)):
-            download_weights(given.model, runtime)
+        earlier = fetch_start(given.model, runtime)
         sizing = partial(choose_size, given.model, given.input.image_size)
         images, _, size = load_images(given.data, given.pixel, sizing, runtime, given.extra)
         config = resolve(typed, images, size)
         images = replace(images, task=resolve_task(config, images))
-        families, splits, starts = find_families(images, config.split, runtime), [], []
-        for fold in chosen_folds(images, config.split):
-            start = earlier and starting_run(earlier, fold, len(fold_names(images, config.split)))
-            seen = seen_rows(start, images, config) if start else None
-            splits.append(make_split(images, families, config.split, fold, seen))
-            starts.append(start)
-            if start and seen is not None and seen.any():
-                runtime.log(
-                    f"note: {start.folder} saw {seen.sum()} of the images, so they stay in training"
-                )
+        splits, starts = _split(images, config, earlier, runtime)
         if any(len(s.val) and len(np.unique(images.targets[s.val], axis=0)) < 2 for s in splits):
             runtime.warn(
                 f"validation has one label throughout, so its {config.train.metric} says little, "
@@ -134,15 +124,16 @@ class Experiment:
         run.write_json(SPLIT, self.images.listing(split.named()))
         earlier, options = self.earlier_runs[index], self.config.train
         rows = split.refit if options.refit_epochs else split.train
-        # Reading every file can take long, so the other ranks wait as they do for decoding.
-        digests = run.runtime.main_process_first(lambda: run.runtime.is_main and self._digests)
-        if digests:
+        if digests := self._digests:
             own = {str(self.images.paths[row]): digests[row] for row in rows}
             run.write_json(TRAINED, (trained_files(earlier) if earlier else {}) | own)
 
     @cached_property
     def _digests(self) -> list[str]:
-        return file_digests(self.images.paths)
+        """Of every file, on the main rank, which writes them. The others wait as for decoding."""
+        runtime = self.loader.runtime
+        paths = self.images.paths if runtime.is_main else []
+        return runtime.main_process_first(partial(file_digests, paths))
 
     def _statistics(self, split: Split) -> tuple[list[float], list[float]] | None:
         options, bands = self.config.input, self.images.channels
@@ -168,7 +159,7 @@ class Experiment:
                 outputs = infer(fuse_conv_bn(model), self.loader, rows)
             else:
                 continue
-            digests = [file_digest(images.paths[row]) for row in rows]
+            digests = [self._digests[row] for row in rows] if self._digests else None
             predictions[name] = replace(images.predictions(outputs, rows), digests=digests)
         targets = {name: images.targets[rows] for name, rows in split.named().items()}
         results = Results.of(state, targets, predictions)
@@ -178,14 +169,30 @@ class Experiment:
         return results
 
 
+def _split(
+    images: ImageSet, config: TrainConfig, earlier: Run | None, runtime: Runtime
+) -> tuple[list[Split], list[Run | None]]:
+    """Each fold's split, and the run that it starts from."""
+    options, splits = config.split, []
+    families, folds = find_families(images, options, runtime), chosen_folds(images, options)
+    starts = [earlier and starting_run(earlier, f, len(fold_names(images, options))) for f in folds]
+    runs = {start.folder: start for start in starts if start}  # Folds may share one.
+    seen = {folder: seen_rows(run, images, config) for folder, run in runs.items()}
+    for folder, mask in seen.items():
+        if mask.any():
+            runtime.log(f"note: {folder} saw {mask.sum()} of the images, so they stay in training")
+    for fold, start in zip(folds, starts, strict=True):
+        splits.append(make_split(images, families, options, fold, start and seen[start.folder]))
+    return splits, starts
+
+
 def _with_demo(typed: Typed, runtime: Runtime) -> Typed:
     """Only the demo starts at random when its weights cannot be downloaded."""
     runtime.log(demo.NOTICE)
     arch = find_arch((model := ModelOptions.of(typed)).arch)
     defaults = demo.defaults(arch.min_size, arch.multiple, runtime.world_size)
     try:
-        if not earlier_run(model, runtime):
-            download_weights(model, runtime)
+        fetch_start(model, runtime)
     except WeightsUnavailable:
         if "weights" in typed:
             raise

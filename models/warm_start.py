@@ -17,7 +17,7 @@ from ..utils.files import file_digests
 from ..utils.options import Typed, flag
 from ..utils.run import SPLIT, TRAINED, Run
 from ..utils.tasks import Regression, Task
-from .build import ModelOptions
+from .build import ModelOptions, download_weights
 from .config import TrainConfig
 from .network import Network
 
@@ -28,6 +28,13 @@ def earlier_run(options: ModelOptions, runtime: Runtime) -> Run | None:
     folder = Path(options.weights).expanduser()
     is_run = options.weights not in ("default", "none") and folder.is_dir()
     return Run.open(folder, runtime, "classification") if is_run else None
+
+
+def fetch_start(options: ModelOptions, runtime: Runtime) -> Run | None:
+    """The earlier run, or None once the published weights are downloaded."""
+    if not (run := earlier_run(options, runtime)):
+        download_weights(options, runtime)
+    return run
 
 
 def with_earlier_network(typed: Typed, runtime: Runtime) -> Typed:

@@ -15,7 +15,7 @@ from ..formats.annotations import Annotations
 from ..formats.base import DataOptions
 from ..formats.objects import Objects, ground_truth
 from ..pixels import ImageHeaders
-from ..splits import Split, SplitOptions, describe_splits, find_families, make_splits
+from ..splits import Split, SplitOptions, describe_splits, find_families, make_split
 
 
 def decode_annotated(
@@ -49,7 +49,7 @@ class DetectionSet:
         runtime: Runtime,
     ) -> Self:
         images, objects = decode_annotated(annotations, pixel_options, size, runtime)
-        (split,) = make_splits(images, find_families(images, splitting, runtime), splitting)
+        split = make_split(images, find_families(images, splitting, runtime), splitting)
         return cls(images, objects, annotations.classes, split, annotations.class_ids)
 
     @property
