@@ -15,7 +15,7 @@ from .backbones.base import Backbone
 from .backbones.dinov2 import PATCH, dinov2
 from .backbones.inception_resnet import inception_resnet_v2
 from .backbones.nasnet import nasnetalarge, pnasnet5large
-from .backbones.small_cnns import rivers_cnn, tiny_cnn
+from .backbones.small_cnns import rivers_cnn, rivers_plain_cnn, tiny_cnn
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ ARCHS: dict[str, Arch] = {
     "nasnetalarge": Arch(nasnetalarge, "tf_in1k", 331, scratch_lr=5e-4, min_size=16, **HALF),
     "inception_resnet_v2": Arch(inception_resnet_v2, "tf_in1k", 299, min_size=75, **HALF),
     "rivers_cnn": Arch(rivers_cnn, "none", 64, lr=1e-2, scratch_lr=1e-2, min_size=16, **RAW),
+    "rivers_plain_cnn": Arch(rivers_plain_cnn, "none", 64, min_size=16, **RAW),
     "tiny_cnn": Arch(tiny_cnn, "none", 32, lr=1e-2, scratch_lr=1e-2, min_size=8, **HALF),
     **family(tv.resnet, "resnet18 resnet50", "a1_in1k", lr=2e-3),
     **family(tv.resnet, "resnet34 resnet101 resnet152 wide_resnet50_2 wide_resnet101_2"),

@@ -2,6 +2,7 @@
 # The rivers report: a small CNN with one logit, once with early stopping and once without.
 # Set DATA, OUT, NPROC, ARCHS, WEIGHTS, LR, EPOCHS or SIZE to change it; arguments are passed on.
 # BANDS picks from wider files: 3,2,1,7 is R, G, B and infrared in EuroSAT's 13 bands.
+# RUNS=early or RUNS=full makes only that run.
 source "$(dirname "$0")/env.sh"
 DATA=${DATA:-datasets/rivers}
 OUT=${OUT:-runs/rivers-report}
@@ -32,10 +33,15 @@ add_rows() {  # RUN, then the report's accuracy on train, validation and test
   done
 }
 for arch in ${ARCHS:-rivers_cnn}; do
-  launch train "$arch-early" --arch "$arch" "${recipe[@]}" --patience 15 "$@"
-  add_rows "$arch-early" 99.59% 99.67% 98.67%
-  launch train "$arch-full" --arch "$arch" "${recipe[@]}" "$@"
-  add_rows "$arch-full" 99.80% 99.67% 99.67%
+  for run in ${RUNS:-early full}; do
+    case $run in
+      early) stopping=(--patience 15) reported=(99.59% 99.67% 98.67%) ;;
+      full) stopping=() reported=(99.80% 99.67% 99.67%) ;;
+      *) echo "RUNS takes early and full, not $run" >&2 && exit 1 ;;
+    esac
+    launch train "$arch-$run" --arch "$arch" "${recipe[@]}" ${stopping[@]+"${stopping[@]}"} "$@"
+    add_rows "$arch-$run" "${reported[@]}"
+  done
 done
 table "${rows[@]}" | tee "$OUT/table.md"
 echo "The figures (labels per split, loss and accuracy) are in each run's report.html."

@@ -1,20 +1,21 @@
-"""Two small networks that train from a random start."""
+"""Small networks that train from a random start."""
 
 from torch import nn
 
 from .base import Backbone, average_pool, chain
 
 
-def rivers_cnn() -> Backbone:
+def rivers_cnn(batch_norm: bool = True) -> Backbone:
     """The rivers recipe's layers, at widths chosen to be cheap.
 
     BatchNorm is our addition: without it, the recipe's lr of 0.01 stalls near 96%.
     """
 
     def stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
-        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=not batch_norm)
+        norm = nn.BatchNorm2d(outputs) if batch_norm else nn.Identity()
         # Pooling comes first, so that the rest works on a quarter of the pixels.
-        return chain(conv=conv, max=nn.MaxPool2d(2), bn=nn.BatchNorm2d(outputs), relu=nn.ReLU())
+        return chain(conv=conv, max=nn.MaxPool2d(2), bn=norm, relu=nn.ReLU())
 
     groups = {"stem": stage(3, 16, 5, 2), "stage1": stage(16, 16, 3), "stage2": stage(16, 32, 3)}
     pool = chain(
@@ -25,6 +26,10 @@ def rivers_cnn() -> Backbone:
         dropout=nn.Dropout(0.5),
     )
     return Backbone(groups, 32, pool, 64)
+
+
+def rivers_plain_cnn() -> Backbone:
+    return rivers_cnn(batch_norm=False)
 
 
 def tiny_cnn() -> Backbone:
