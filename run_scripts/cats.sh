@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The CatNet report: a balanced period, two on hard negatives, and then the box regressor.
 # Set DATA, OUT, NPROC, ARCHS, WEIGHTS, LR, EPOCHS or SIZE to change it; arguments are passed on.
+# --catnet-recipe report undoes our changes to mining and regression; --augment-crops augments.
 source "$(dirname "$0")/env.sh"
 DATA=${DATA:-datasets/VOCdevkit}
 OUT=${OUT:-runs/cats-report}
@@ -26,6 +27,8 @@ for arch in ${ARCHS:-catnet}; do
     for stage in balanced "mining 1" "mining 2"; do
       rows+=("false positive crops after $stage|$summary@stages/$stage/val_false_positives")
       rows+=("missed cat crops after $stage|$summary@stages/$stage/val_misses")
+      rate=$summary@stages/$stage/val_fpr_at_80_recall
+      rows+=("false positive rate at 80% recall after $stage|$rate")
     done
     rows+=("IoU before regression|$summary@stages/boxes/val_iou_before")
     rows+=("IoU after regression|$summary@stages/boxes/val_iou_after")

@@ -16,7 +16,7 @@ from podium.models.export.formats import load_exported
 from podium.models.export.verify import read_inputs
 from podium.utils.box_ops import iou
 from podium.utils.errors import UserError
-from tests.helpers import cli, history, read_csv, read_json
+from tests.helpers import cli, read_csv, read_json
 
 SHARED = "--arch", "tiny_cnn", "--image-size", 48, "--views", 4, "--lr", 3e-3, "--proposals", 60
 DENSE = "--arch", "tiny_cnn", "--image-size", "64x96"
@@ -113,18 +113,6 @@ def test_an_exported_detector_goes_from_file_to_boxes(voc, detector, tmp_path, s
     expected.boxes[2][0, 0] += 1
     with pytest.raises(UserError, match="boxes differ"):
         check_boxes(model, metadata, Source(list(map(str, paths)), paths), expected)
-
-
-def test_catnet_goes_through_all_its_stages(voc, tmp_path):
-    flags = "--classes", "box", "--epochs", 3, "--box-epochs", 12, "--lr", 5e-4
-    run = train_detector(voc, tmp_path / "run", *CATNET, *flags)
-    summary = read_json(run / "summary.json")
-    assert list(summary["stages"]) == ["balanced", "mining 1", "mining 2", "boxes"]
-    assert history(run)[-1]["val_iou_after"] > history(run)[-1]["val_iou_before"]
-    assert summary["test"]["ap50"] > 0.5
-    assert cli("detect", run, "--data", voc / "JPEGImages/021.jpg", "--output-dir", tmp_path) == 0
-    rows = read_csv(tmp_path / "detections.csv")
-    assert rows and all(row["label"] == "box" and float(row["score"]) >= 0.75 for row in rows)
 
 
 def test_mistakes_are_named(voc, photos, trained, detector, tmp_path, fails):

@@ -84,6 +84,7 @@ def test_the_default_recipe(photos, dinov2, steps):
         (DENSE, 2100),
         ((*SHARED, "--proposals", 8), 210),
         ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--mining-rounds", 1), 190),
+        ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--augment-crops"), 230),
     ],
 )
 def test_detectors(steps, tmp_path, flags, most):

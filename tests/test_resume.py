@@ -82,7 +82,7 @@ def test_signals_within_epochs_change_nothing(photos, pretrained, tmp_path, monk
     [
         (*DENSE, "--epochs", 2),
         (*SHARED, "--epochs", 2),
-        (*CATNET, "--epochs", 1, "--box-epochs", 2),
+        (*CATNET, "--epochs", 1, "--box-epochs", 2, "--augment-crops"),
     ],
 )
 def test_detectors_resume_too(voc, tmp_path, monkeypatch, detector):

@@ -122,7 +122,7 @@ def test_cats_prints_every_stage(voc, tmp_path):
     shown = {name: float(value) for name, value in map(cells, rows)}
     summary = read_json(tmp_path / "catnet/summary.json")
     stages = summary["stages"]
-    assert len(shown) == 10 and shown["AP50 on test"] == round(summary["test"]["ap50"], 4)
+    assert len(shown) == 13 and shown["AP50 on test"] == round(summary["test"]["ap50"], 4)
     assert shown["missed cat crops after mining 2"] == stages["mining 2"]["val_misses"]
     assert 0.5 <= shown["IoU before regression"] == round(stages["boxes"]["val_iou_before"], 4)
 

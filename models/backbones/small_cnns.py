@@ -8,7 +8,7 @@ from .base import Backbone, average_pool, chain
 def rivers_cnn(batch_norm: bool = True) -> Backbone:
     """The rivers recipe's layers, at widths chosen to be cheap.
 
-    BatchNorm is our addition: without it, the recipe's lr of 0.01 stalls near 96%.
+    BatchNorm is our addition: it validates better at the recipe's lr (see docs/reports.md).
     """
 
     def stage(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:

@@ -44,6 +44,12 @@ class DetectorOptions(Options):
     tune_groups: int = option(0, "not CatNet: how many last groups of the backbone to train", 0)
     mining_rounds: int = option(2, "CatNet: periods on hard negatives", 0)
     box_epochs: int = option(60, "CatNet: epochs of the box regressor", 1)
+    catnet_recipe: Literal["revised", "report"] = option(
+        "revised",
+        "CatNet: mine and regress on many proposals, or keep to the report's crops and threshold",
+        neutral="report",
+    )
+    augment_crops: bool = option(False, "CatNet: mirror, jitter and recolour the training crops")
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from ...utils.distributed import Runtime
 from ...utils.options import Typed, field_types
 from ..build import ModelOptions
 from .base import Detector, DetectorConfig, DetectorOptions
-from .catnet import CatNet
+from .catnet.detector import CatNet, ReportCatNet
 from .dense.detector import DenseDetector
 from .regions import RegionDetector
 
 DETECTORS: dict[str, type[Detector]] = {"dense": DenseDetector, "regions": RegionDetector}
+CATNETS: dict[str, type[Detector]] = {"revised": CatNet, "report": ReportCatNet}
 
 
 def resolve_detector(
@@ -20,7 +21,8 @@ def resolve_detector(
     is_catnet = ModelOptions.of(typed).arch == "catnet"
     if is_catnet or typed.keys() & field_types(SearchOptions):
         typed = {"detector": "regions", **typed}
-    kind = CatNet if is_catnet else DETECTORS[DetectorOptions.of(typed).detector]
+    options = DetectorOptions.of(typed)
+    kind = CATNETS[options.catnet_recipe] if is_catnet else DETECTORS[options.detector]
     detector = kind(DetectorConfig.of(kind.defaults | dict(typed)), runtime)
     if annotations is None:
         return detector

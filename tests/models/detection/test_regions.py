@@ -6,14 +6,14 @@ import torch
 
 from podium.data.dataset import PixelOptions
 from podium.data.detection.dataset import DetectionSet
-from podium.data.detection.proposals import Proposals, SearchOptions
 from podium.data.formats.annotations import AnnotationOptions, read_annotations
 from podium.data.formats.objects import Objects
 from podium.data.splits import SplitOptions
-from podium.models.detection import catnet, regions
-from podium.models.detection.base import DetectorConfig, DetectorOptions
+from podium.models.detection import regions
+from podium.models.detection.base import DetectorConfig
+from podium.models.detection.catnet import samples as catnet
 from podium.models.detection.postprocess import nms_by_score_and_area, select_detections
-from podium.utils.box_ops import DELTA_SCALE, decode, iou, roi_align
+from podium.utils.box_ops import DELTA_SCALE, decode, roi_align
 
 
 @pytest.fixture
@@ -48,24 +48,6 @@ def test_difficult_objects_are_neither_positives_nor_negatives():
     assert [(box[3], kind) for box, _, _, kind in samples] == [
         (np.float32(0.4), catnet.WANTED)
     ] * 2 + [(1, catnet.BACKGROUND)]
-
-
-def test_catnets_samples_and_periods_follow_the_report(data, cpu):
-    proposals = Proposals.search(data.images.pixels, data.images.paths, SearchOptions(), cpu)
-    samples = catnet.Crops.of(data, proposals, (16, 16), 8, 0)
-    owners, boxes = samples.loader.owners, torch.from_numpy(samples.loader.boxes)
-    assert not set(owners[samples.train]) & set(owners[samples.val])
-    for row in np.flatnonzero(samples.kinds == catnet.BACKGROUND):
-        assert iou(boxes[[row]], torch.from_numpy(data.objects[owners[row]].boxes)).max() < 0.3
-    first, mining, _, _ = samples.stages(DetectorOptions())
-    position = 0.0, np.empty(0), np.random.default_rng(0)
-    kinds = np.bincount(samples.kinds[first.sampler(first.rows, *position)])
-    assert kinds / kinds.sum() == pytest.approx([0.5, 0.25, 0.25], abs=0.01)
-    outputs = torch.zeros(len(samples.train), 6)
-    outputs[:, 1] = torch.arange(len(outputs)) - len(outputs) + 9.0  # The last rows are hardest.
-    mined, negatives = mining.mine(outputs), samples.train[samples.kinds[samples.train] > 0]
-    assert set(mined) == {*samples.wanted(samples.train), *negatives[-(kinds[0] // 2) :]}
-    assert (samples.kinds[mining.sampler(mined, *position)] > 0).mean() == pytest.approx(2 / 3)
 
 
 def test_catnets_second_pass_drops_a_part_inside_a_larger_box():

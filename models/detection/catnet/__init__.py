@@ -1,0 +1,1 @@
+"""CatNet, which classifies and moves each of Selective Search's proposals as a crop."""
