@@ -12,7 +12,7 @@ from ..utils.distributed import Runtime
 from ..utils.errors import UserError, require
 from ..utils.options import Options, option
 from .backbones.base import Backbone, ClassToken, Permute, chain
-from .backbones.dinov2 import Block
+from .backbones.dinov2 import Block, merge_tokens
 from .heads import HEADS, AverageAndMax
 from .network import Network
 from .registry import find_arch
@@ -27,14 +27,17 @@ class ModelOptions(Options):
     weights: str = option(
         "default", "default, none, a tag (IMAGENET1K_V1, a1_in1k), hf:REPO, a file or a run"
     )
-    head: Literal["linear", "token", "mlp", "concat"] = option(
+    head: Literal["linear", "zeroed", "token", "mlp", "concat"] = option(
         "linear",
-        "one layer; the same on DINOv2's class token alone; an MLP on the 1000 ImageNet outputs; "
-        "or average and max pooling",
+        "one layer; the same, starting at zero; that on DINOv2's class token alone; an MLP on the "
+        "1000 ImageNet outputs; or average and max pooling",
     )
     dropout: float = option(0.0, "dropout before the head's last layer", low=0, high=0.99)
     patch_drop: float = option(
         0.0, "fraction of a ViT's patches left out in training", low=0, high=0.9
+    )
+    token_merge: float = option(
+        0.0, "fraction of DINOv2's patches merged into their likes, also in prediction", 0, 0.8
     )
 
 
@@ -78,6 +81,11 @@ def build_model(
         not (options.patch_drop and backbone.needs_every_patch),
         f"--patch-drop is for plain ViTs, not for {options.arch}",
     )
+    if options.token_merge:
+        layers = (layer for group in backbone.groups.values() for layer in group.modules())
+        blocks = [layer for layer in layers if isinstance(layer, Block)]
+        require(blocks, f"--token-merge is for DINOv2, not for {options.arch}")
+        merge_tokens(blocks, options.token_merge)
     features = add_pooling(backbone, options)
     head = HEADS[options.head](features, outputs, options.dropout)
     mean, std = statistics or (for_bands(mean, bands), for_bands(std, bands))

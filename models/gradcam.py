@@ -1,9 +1,13 @@
 """Where a network looked: Grad-CAM (Selvaraju et al. 2016), or gradient size in transformers."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .backbones.merging import Merge
 from .network import Network
 
 
@@ -26,7 +30,7 @@ def gradcam(model: Network, images: Tensor, classes: Tensor, exclusive: bool = T
 def coarse_heat(model: Network, images: Tensor, classes: Tensor, exclusive: bool) -> Tensor:
     *_, last, head = model.groups.values()
     *layers, pool = last.children()
-    with torch.no_grad():
+    with torch.no_grad(), recorded_merges(model) as merges:
         x = model(images, stop=len(model.groups) - 2)
         if model.layout == "NCHW":
             x, layers = nn.Sequential(*layers)(x), []
@@ -44,4 +48,18 @@ def coarse_heat(model: Network, images: Tensor, classes: Tensor, exclusive: bool
     # On tokens, Grad-CAM often lights up the background; the size of the gradient does not.
     if x.ndim == 4:  # A backbone of one group has no tokens to offer, so x is the image.
         return F.adaptive_avg_pool2d(gradient.norm(dim=1), 14)
-    return model.patch_map(gradient, images.shape[2:]).norm(dim=1)
+    heat = (gradient[..., :-1] if merges else gradient).norm(dim=2, keepdim=True)
+    for weights in reversed(merges):  # A merged token's heat is shared among its patches.
+        heat = weights.mT @ heat
+    return model.patch_map(heat, images.shape[2:])[:, 0]
+
+
+@contextmanager
+def recorded_merges(model: Network) -> Iterator[list[Tensor]]:
+    """The weights of each token merge that runs meanwhile."""
+    merges: list[Tensor] = []
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, Merge):
+                hooks.enter_context(layer.register_forward_hook(lambda *x: merges.append(x[2][0])))
+        yield merges

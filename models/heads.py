@@ -66,4 +66,10 @@ def concat_head(features: int, outputs: int, dropout: float) -> nn.Module:
     )
 
 
-HEADS = {"linear": linear_head, "token": zeroed_head, "mlp": mlp_head, "concat": concat_head}
+HEADS = {
+    "linear": linear_head,
+    "zeroed": zeroed_head,
+    "token": zeroed_head,
+    "mlp": mlp_head,
+    "concat": concat_head,
+}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..utils.training.recompute import recomputed
 from .backbones.base import Layout
+from .backbones.merging import Merge
 from .backbones.workarounds import avoid_faulty_kernels
 
 
@@ -79,7 +80,8 @@ class Network(nn.Module):
     def digest(self, stop: int) -> str:
         """Changes whenever the output of the first `stop` groups could."""
         prefix = nn.ModuleList(list(self.groups.values())[:stop])
-        digest = hashlib.sha256(repr([type(layer) for layer in prefix.modules()]).encode())
+        layers = [layer if isinstance(layer, Merge) else type(layer) for layer in prefix.modules()]
+        digest = hashlib.sha256(repr(layers).encode())
         for tensor in (self.mean, self.std, *prefix.state_dict().values()):
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()

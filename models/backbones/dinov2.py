@@ -1,5 +1,6 @@
 """DINOv2's vision transformer (Oquab et al. 2023, arXiv:2304.07193)."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,10 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .base import Backbone, State, chain, rename
+from .merging import Merge
 
 PATCH = 14
 GRID = 37  # the weights hold positions for 37 x 37 patches
 HEAD_WIDTH = 64
+MERGE_DEPTHS = 3 / 12, 5 / 12, 7 / 12  # Merging sooner saves more, and changes the features more.
+MOST_PLAIN_TOKENS = 1400  # With more, an attention matrix takes too much memory to write out.
 
 
 class Stem(nn.Module):
@@ -24,10 +28,15 @@ class Stem(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         patches = self.patches(images)  # [B, width, rows, columns]
-        grid = self.positions[:, 1:].unflatten(1, (GRID, GRID)).permute(0, 3, 1, 2)
-        grid = F.interpolate(grid, patches.shape[2:], mode="bicubic", antialias=True)
+        # Resizing the positions as two products is many times faster than as a map.
+        identity = torch.eye(GRID, device=images.device, dtype=self.positions.dtype)[None, None]
+        down, across = (
+            F.interpolate(identity, (side, GRID), mode="bicubic", antialias=True)[0, 0]
+            for side in patches.shape[2:]
+        )
+        grid = across @ (down @ self.positions[0, 1:].view(GRID, -1)).unflatten(1, (GRID, -1))
         first = (self.class_token + self.positions[:, :1]).expand(images.shape[0], -1, -1)
-        return torch.cat([first, (patches + grid).flatten(2).transpose(1, 2)], dim=1)
+        return torch.cat([first, (patches.permute(0, 2, 3, 1) + grid).flatten(1, 2)], dim=1)
 
 
 class TokenLinear(nn.Linear):
@@ -37,15 +46,27 @@ class TokenLinear(nn.Linear):
         if not x.is_cpu or torch.compiler.is_exporting():
             return super().forward(x)
         as_image = x.unsqueeze(0).permute(0, 3, 1, 2)  # channels-last, so nothing is copied
-        return (
-            F.conv2d(as_image, self.weight[..., None, None], self.bias)
-            .permute(0, 2, 3, 1)
-            .squeeze(0)
-        )
+        # The dilation changes no value. Without it, torch passes oneDNN over on a single thread.
+        outputs = F.conv2d(as_image, self.weight[..., None, None], self.bias, dilation=2)
+        return outputs.permute(0, 2, 3, 1).squeeze(0)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, sizes: Tensor | None) -> Tensor:
+    """Each is [B, heads, tokens, HEAD_WIDTH]. A merged token counts as all of its patches."""
+    bias = None if sizes is None else sizes.log().mT[:, None].to(q.dtype)
+    # On a CPU in bf16, torch's fused kernel takes twice as long, and six times with gradients.
+    is_plain = q.dtype == torch.bfloat16 if q.is_cpu else bias is not None
+    if not is_plain or k.shape[2] > MOST_PLAIN_TOKENS:
+        return F.scaled_dot_product_attention(q, k, v, bias)
+    scores = (q * HEAD_WIDTH**-0.5) @ k.contiguous().mT
+    return (scores if bias is None else scores.add_(bias)).softmax(3) @ v
 
 
 class Block(nn.Module):
-    """Attention and an MLP, each normalised before and scaled by channel after."""
+    """Attention and an MLP, each normalised before and scaled by channel after.
+
+    Once tokens have been merged, they pass from block to block with their size as a last channel.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -58,15 +79,34 @@ class Block(nn.Module):
         self.fc2 = TokenLinear(4 * width, width)
         self.scale2 = nn.Parameter(torch.ones(width))
         self.class_only = False  # If set, only the class token is updated: a quarter of the work.
+        self.merge: Merge | None = None
+        self.is_last = False  # If set, it passes no sizes on.
 
     def forward(self, x: Tensor) -> Tensor:
+        sizes = None
+        if x.shape[2] > len(self.scale1):
+            x, sizes = x[..., :-1].contiguous(), x[..., -1:].detach()
+        if self.merge and self.merge.count(x.shape[1]):
+            sizes = torch.ones_like(x[..., :1]) if sizes is None else sizes
+            weights, sizes = self.merge(self.norm1(x), sizes)
+            x = (weights @ x).to(x.dtype)
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, -1, HEAD_WIDTH))
         q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()  # each [B, heads, tokens, HEAD_WIDTH]
         if self.class_only:
             q, x = q[:, :, :1], x[:, :1]
-        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        attended = attend(q, k, v, sizes).transpose(1, 2).flatten(2)
         x = torch.addcmul(x, self.scale1, self.proj(attended))
-        return torch.addcmul(x, self.scale2, self.fc2(F.gelu(self.fc1(self.norm2(x)))))
+        x = torch.addcmul(x, self.scale2, self.fc2(F.gelu(self.fc1(self.norm2(x)))))
+        return x if sizes is None or self.is_last else torch.cat([x, sizes], dim=2)
+
+
+def merge_tokens(blocks: Sequence[Block], fraction: float) -> None:
+    """Make the blocks merge away `fraction` of the patches, in equal steps."""
+    for depth in MERGE_DEPTHS:
+        blocks[round(depth * len(blocks))].merge = Merge(
+            1 - (1 - fraction) ** (1 / len(MERGE_DEPTHS))
+        )
+    blocks[-1].is_last = True
 
 
 class ClassAndMean(nn.Module):

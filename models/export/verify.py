@@ -19,11 +19,12 @@ from ...utils.evaluation.predictions import Predictions
 from ...utils.options import Options, option
 from ...utils.run import SPLIT, Run
 from ...utils.tasks import Multilabel, Regression
+from ..build import ModelOptions
 from ..classifier import stored_source
 from ..stored import find_inputs
 from .decisions import decide, output_metadata
 
-CHECKED_IMAGES, TOLERANCE = 16, 2e-3
+CHECKED_IMAGES, TOLERANCE, TIE_TOLERANCE = 16, 2e-3, 0.01
 INT8_SAMPLES, INT8_CHECKED_IMAGES, INT8_TOLERANCE = 32, 256, 0.1
 Model = Callable[[Tensor], Tensor]
 RESIZE = (
@@ -78,7 +79,8 @@ def input_metadata(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def export_metadata(run: Run) -> dict[str, Any]:
-    return output_metadata(run.task) | input_metadata(run.config)
+    merged = {"token_merge": ModelOptions.stored(run.config["options"]).token_merge}
+    return output_metadata(run.task) | input_metadata(run.config) | merged
 
 
 def read_inputs(paths: Sequence[Path], metadata: dict[str, Any]) -> Tensor:
@@ -107,6 +109,16 @@ def _agreement(outputs: np.ndarray, metadata: dict[str, Any], expected: Predicti
     return f"{same} of {len(labels)} as predict"
 
 
+def _moved(outputs: np.ndarray, expected: Predictions) -> float:
+    """How far an image's probabilities or standardised numbers are from `predict`'s, on average."""
+    task = expected.task
+    moves = np.abs(task.values(outputs) - expected.values)
+    # Tags and columns count by the one that moves most, so that many quiet ones cannot hide it.
+    if isinstance(task, Regression):
+        return float((moves / task.std).max(1).mean())
+    return float((moves.max(1) if isinstance(task, Multilabel) else moves.sum(1) / 2).mean())
+
+
 def check_export(
     model: Model, metadata: dict[str, Any], source: Source, expected: Predictions
 ) -> str:
@@ -115,8 +127,11 @@ def check_export(
     if isinstance(task, Regression):
         what, unit, sizes = "numbers", " standard deviations", (sizes - task.mean) / task.std
         gaps = gaps / task.std
+    is_close = gaps.max(1) <= TOLERANCE * max(1, np.abs(sizes).max())
+    # Where two merges of tokens tie, rounding may choose either, which moves that image a little.
+    is_tie = metadata["token_merge"] and is_close.mean() >= 0.5
     require(
-        gaps.max() <= TOLERANCE * max(1, np.abs(sizes).max()),
+        is_close.all() or (is_tie and _moved(outputs, expected) <= TIE_TOLERANCE),
         f"the exported model's {what} differ from predict's by {gaps.max():.2g}{unit}, "
         "so it was not kept",
     )
@@ -127,15 +142,11 @@ def check_export(
 def check_int8(
     model: Model, metadata: dict[str, Any], source: Source, expected: Predictions
 ) -> str:
-    """The limit is on how far an image's probabilities or numbers move, on average."""
     outputs, task = _outputs(model, metadata, source.paths), expected.task
-    moves = np.abs(task.values(outputs) - expected.values)
-    # Tags and columns count by the one that moves most, so that many quiet ones cannot hide it.
+    moved = _moved(outputs, expected)
     if isinstance(task, Regression):
-        moved = (moves / task.std).max(1).mean()
         text = f"numbers moved by {moved:.3f} standard deviations"
     else:
-        moved = (moves.max(1) if isinstance(task, Multilabel) else moves.sum(1) / 2).mean()
         text = f"probabilities moved by {moved:.3f}"
     verdict = f"{_agreement(outputs, metadata, expected)}, {text} on average"
     require(

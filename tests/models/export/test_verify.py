@@ -72,10 +72,10 @@ def check(photos):
     paths = sorted(photos.rglob("*.png"))[:2]
     reading = {"size": [8, 8], "bands": None, "fill_nodata": True}
 
-    def run(function, task, logits, outputs, exported=None):
+    def run(function, task, logits, outputs, exported=None, token_merge=0):
         source = Source(["a", "b"], paths)
         expected = Predictions(source.ids, task, np.array(logits, float))
-        metadata = output_metadata(exported or task) | reading
+        metadata = output_metadata(exported or task) | reading | {"token_merge": token_merge}
         return function(lambda _: torch.tensor(outputs).double(), metadata, source, expected)
 
     return run
@@ -87,6 +87,15 @@ def test_the_checks_compare_decisions_and_refuse_another_rule(check):
         assert "1 of 2 as predict" in check(function, TAGS, logits, tipped)
         with pytest.raises(UserError, match="decision rule"):
             check(function, TAGS, logits, logits, exported=replace(TAGS, rule=()))
+
+
+def test_only_a_network_that_merges_tokens_may_move_a_few_images_a_little(check):
+    task, logits = Multiclass(NAMES), np.zeros((2, 3))
+    one, both = 0.03 * np.eye(2, 3) * [[1], [0]], 0.03 * np.eye(2, 3)
+    assert "within 0.03" in check(check_export, task, logits, one, token_merge=0.5)
+    for outputs, token_merge in ((one, 0), (both, 0.5), (10 * one, 0.5)):
+        with pytest.raises(UserError, match="was not kept"):
+            check(check_export, task, logits, outputs, token_merge=token_merge)
 
 
 def test_numbers_are_checked_in_each_columns_own_deviation(check):
