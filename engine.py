@@ -17,6 +17,7 @@ from .models.fitting import fit_to_memory
 from .models.fuse import fuse_conv_bn
 from .models.inference import infer
 from .models.network import Network
+from .models.probe import fit_probe
 from .utils.interrupts import interrupts
 from .utils.run import Run
 from .utils.training.checkpoint import Checkpoint
@@ -99,7 +100,10 @@ def fit_stage(
     wrapped, optimizer = start_stage(model, stage, loader, state)
     checkpoint.attach(optimizer)
     while not state.stage_is_over(stage):
-        run_epoch(wrapped, optimizer, stage, loader, state, logger)
+        if stage.probe:
+            fit_probe(model, stage, loader, state)
+        else:
+            run_epoch(wrapped, optimizer, stage, loader, state, logger)
         scores, outputs = (
             evaluate(optimizer.scored, stage, loader) if len(stage.val_rows) else ({}, None)
         )

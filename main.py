@@ -60,7 +60,6 @@ from .models.fuse import fuse_conv_bn
 from .models.inference import BATCH_SIZES, infer
 from .models.stages import classifier_stages, main_stage
 from .models.stored import find_inputs, require_readable
-from .models.warm_start import with_earlier_network
 from .utils.cli import Command, command_line, run_command
 from .utils.distributed import Runtime
 from .utils.errors import UserError
@@ -72,7 +71,7 @@ from .utils.files import atomic_write, write_json
 from .utils.options import Typed, field_types
 from .utils.outputs import check_output
 from .utils.report.results import Results, merge_folds, write_results
-from .utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder, with_effort
+from .utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder
 from .utils.training.lr_finder import RangeOptions
 from .utils.training.schedules import Schedule
 from .utils.training.stage import require_bands_learned
@@ -80,7 +79,7 @@ from .utils.training.stage import require_bands_learned
 
 def train(typed: Typed, runtime: Runtime) -> Run:
     """Fine-tune a classifier. This is the default command."""
-    arch = ModelOptions.of(with_earlier_network(typed, runtime)).arch
+    arch = ModelOptions.of(recipes.with_network(typed, runtime)).arch
     with Run.claim(RunOptions.of(typed), arch, runtime) as run:
         typed, runtime = run.resumed(typed, TrainConfig, "classification"), run.runtime
         experiment = Experiment.prepare(typed, runtime)
@@ -201,7 +200,7 @@ def find_lr(test: RangeOptions, typed: Typed, runtime: Runtime) -> None:
     """Raise the learning rate step by step, plot the loss, and suggest a value for --lr."""
     with Run.claim(RunOptions.of(typed), "find-lr", runtime) as run:
         test.check_output(run)
-        experiment = Experiment.prepare({**with_effort(typed, runtime), "lr": 1.0}, runtime)
+        experiment = Experiment.prepare({**typed, "lr": 1.0}, runtime)
         config, images, loader = experiment.config, experiment.images, experiment.loader
         model, split = experiment.new_model(0), experiment.splits[0]
         stage = test.stage(

@@ -198,16 +198,16 @@ def open_images(files: Files, pixels: Pixels) -> ImageSet:
 def load_images(
     options: DataOptions,
     pixel_options: PixelOptions,
-    choose_size: Callable[[Size, int], Size],
+    choose_size: Callable[[Size, int, int], Size],
     runtime: Runtime,
     extra: ExtraOptions | None = None,
 ) -> tuple[ImageSet, ImageHeaders, Size]:
-    """`choose_size` takes the images' own size and their number, and gives the model's size."""
+    """`choose_size` takes the images' size, their number and that of the classes."""
     files = list_files(options, extra)
     for note in files.notes:
         runtime.warn(note)
     headers = ImageHeaders.of(files.paths)
-    size = choose_size(headers.size, int((files.origins != "test").sum()))
+    size = choose_size(headers.size, int((files.origins != "test").sum()), len(files.classes))
     return (
         open_images(
             files, decode_files(files.paths, headers, size, options, pixel_options, runtime)

@@ -9,7 +9,9 @@ from PIL import Image
 from .cache import cached_folder, entry_path
 
 NOTICE = "no --data given: training on scikit-learn's digits, as a demonstration"
-SIDE, PATCHES = 32, 5  # A ViT needs a few patches a side.
+SIDE, PATCHES = 32, 4  # A ViT needs a few patches a side.
+# Digits are far from the photos that DINOv2 knows, so more of its blocks are tuned, and faster.
+PRETRAINED_VIT = {"freeze": 5, "lr": 1e-4, "epochs": 10, "sampler": "hard"}
 
 
 def is_demo(data: Path | None) -> bool:
@@ -17,11 +19,12 @@ def is_demo(data: Path | None) -> bool:
     return data is None or data.name == entry_path("digits").name
 
 
-def defaults(smallest_side: int, patch: int, ranks: int) -> dict[str, Any]:
+def defaults(smallest_side: int, patch: int, ranks: int, is_tuned_vit: bool) -> dict[str, Any]:
     """Option values for a short run. There are no flips, since a mirrored digit is not one."""
     side = max(SIDE, smallest_side, PATCHES * patch)
-    recipe = {"epochs": 3, "batch_size": max(2, 64 // ranks), "augment": "none"}
-    return {"image_size": (side, side), **recipe}
+    batch_size = max(2, (32 if is_tuned_vit else 64) // ranks)
+    recipe = {"image_size": (side, side), "epochs": 3, "batch_size": batch_size, "augment": "none"}
+    return recipe | (PRETRAINED_VIT if is_tuned_vit else {})
 
 
 def digits_folder() -> Path:

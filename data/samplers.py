@@ -16,15 +16,17 @@ from ..utils.options import Options, option
 from ..utils.training.stage import Sampler
 
 Generator = np.random.Generator
+FEWEST_HARD = 16  # so that a tiny set still fills a batch
 
 
 @dataclass(frozen=True)
 class SamplerOptions(Options):
-    sampler: Literal["shuffle", "balanced", "top-up", "curriculum"] = option(
+    sampler: Literal["shuffle", "balanced", "top-up", "curriculum", "hard"] = option(
         "shuffle", "which images an epoch draws"
     )
     top_up: int = option(0, "top-up: images a class (default: as the largest class)", 0)
     easy_share: float = option(0.5, "curriculum: the fraction of each class to start from", 0.01, 1)
+    hard_share: float = option(0.3, "hard: the fraction drawn after the first epoch", 0.01, 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,12 +93,23 @@ def curriculum(targets: np.ndarray, easy_share: float) -> Sampler:
     return draw
 
 
+def hardest(hard_share: float) -> Sampler:
+    """Every image once, and then those with the highest running loss: the rest are learned."""
+
+    def draw(rows: np.ndarray, done: float, losses: np.ndarray, generator: Generator) -> np.ndarray:
+        count = max(math.ceil(hard_share * len(rows)), FEWEST_HARD) if done else len(rows)
+        return generator.permutation(rows[np.argsort(-losses[rows], kind="stable")[:count]])
+
+    return draw
+
+
 def make_sampler(options: SamplerOptions, targets: np.ndarray) -> Sampler:
     samplers: dict[str, Sampler] = {
         "shuffle": shuffle,
         "balanced": balanced(targets),
         "top-up": top_up(targets, options.top_up),
         "curriculum": curriculum(targets, options.easy_share),
+        "hard": hardest(options.hard_share),
     }
     return samplers[options.sampler]
 

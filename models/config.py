@@ -53,6 +53,10 @@ class TrainOptions(Options):
     refit_share: float = option(0.1, "that stage starts at this fraction of the lrs", 1e-6, 1)
     settle_epochs: int = option(0, "epochs of a closing linear probe, which fits the head alone", 0)
     settle_decay: float = option(200.0, "its L2 penalty, against the summed loss (1/C)", 0)
+    probe: Literal["none", "train", "all"] = option(
+        "none", "close with a head that is solved exactly: on training, or then on all images"
+    )
+    probe_decay: float = option(33.0, "its L2 penalty, against the summed loss (1/C)", 0)
     resize_from: float = option(1.0, "grow the images from this fraction of their size", 0.1, 1)
     loss: Literal["ce", "bce"] = option("ce", "multiclass: cross-entropy, or BCE with one logit")
     label_smoothing: float = option(0.0, "fraction of each label spread over all classes", 0, 1)
@@ -65,6 +69,15 @@ class TrainOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         metric_key(self.metric)
+
+    @property
+    def refits(self) -> bool:
+        """Whether the final weights have seen the validation images."""
+        return self.refit_epochs > 0 or self.probe == "all"
+
+    @property
+    def fits_head_again(self) -> bool:
+        return self.settle_epochs > 0 or self.probe != "none"
 
 
 @dataclass(frozen=True)
@@ -84,9 +97,8 @@ class TrainConfig(Config):
 
     def __post_init__(self) -> None:
         train = self.train
-        require(
-            not (self.split.all_folds and train.refit_epochs), "choose --folds or --refit-epochs"
-        )
+        refit = "--refit-epochs" if train.refit_epochs else "--probe all"
+        require(not (self.split.all_folds and train.refits), f"choose --folds or {refit}")
         if not has_weights(self.model):  # Random layers have nothing to keep, so all are trained.
             epochs = train.epochs or train.head_epochs
             train = replace(

@@ -26,13 +26,20 @@ from ..utils.report.results import Results
 from ..utils.run import SPLIT, TRAINED, Run, make_config
 from ..utils.tasks import Task
 from ..utils.training.state import TrainState
-from .build import ModelOptions, build_model
+from .build import ModelOptions, build_model, has_weights
 from .config import TrainConfig, TrainOptions
 from .fuse import fuse_conv_bn
 from .inference import infer
 from .mistakes import find_mistakes
 from .network import Network
-from .recipes import choose_size, resolve, resolve_task, task_of_metric
+from .recipes import (
+    choose_size,
+    describe_recipe,
+    resolve,
+    resolve_task,
+    task_of_metric,
+    with_network,
+)
 from .registry import find_arch
 from .warm_start import (
     fetch_start,
@@ -40,7 +47,6 @@ from .warm_start import (
     seen_rows,
     starting_run,
     trained_files,
-    with_earlier_network,
 )
 from .weights import WeightsUnavailable
 
@@ -56,13 +62,13 @@ class Experiment:
     @classmethod
     def prepare(cls, typed: Typed, runtime: Runtime) -> Self:
         """Decode and split the data, and resolve every default."""
-        typed = with_earlier_network(typed, runtime)
+        typed = with_network(typed, runtime)
         if demo.is_demo(DataOptions.of(typed).data):
             typed = _with_demo(typed, runtime)
         typed = {"task": task_of_metric(TrainOptions.of(typed).metric), **typed}
         given = TrainConfig.of(typed)  # What the decoding needs has no defaults to resolve.
         earlier = fetch_start(given.model, runtime)
-        sizing = partial(choose_size, given.model, given.input.image_size)
+        sizing = partial(choose_size, given.model, given.input.image_size, effort=given.run.effort)
         images, _, size = load_images(given.data, given.pixel, sizing, runtime, given.extra)
         config = resolve(typed, images, size)
         images = replace(images, task=resolve_task(config, images))
@@ -99,6 +105,7 @@ class Experiment:
         return (
             f"{self.images.describe(self.loader.size)}\n"
             f"split: {describe_splits(self.images, self.splits)}\n"
+            f"{describe_recipe(self.config)}\n"
             f"augmentation: {self.config.augmentation.describe()}"
         )
 
@@ -123,7 +130,7 @@ class Experiment:
         split = self.splits[index]
         run.write_json(SPLIT, self.images.listing(split.named()))
         earlier, options = self.earlier_runs[index], self.config.train
-        rows = split.refit if options.refit_epochs else split.train
+        rows = split.refit if options.refits else split.train
         if digests := self._digests:
             own = {str(self.images.paths[row]): digests[row] for row in rows}
             run.write_json(TRAINED, (trained_files(earlier) if earlier else {}) | own)
@@ -153,7 +160,7 @@ class Experiment:
         for name, rows in split.named().items():
             if name == "val":
                 outputs = state.best_outputs
-                if options.refit_epochs:  # The final weights have seen these rows.
+                if options.refits:  # The final weights have seen these rows.
                     name = "val_before_refit"
             elif name != "train" or options.score_train:
                 outputs = infer(fuse_conv_bn(model), self.loader, rows)
@@ -190,12 +197,13 @@ def _with_demo(typed: Typed, runtime: Runtime) -> Typed:
     """Only the demo starts at random when its weights cannot be downloaded."""
     runtime.log(demo.NOTICE)
     arch = find_arch((model := ModelOptions.of(typed)).arch)
-    defaults = demo.defaults(arch.min_size, arch.multiple, runtime.world_size)
     try:
         fetch_start(model, runtime)
     except WeightsUnavailable:
         if "weights" in typed:
             raise
         runtime.log(f"note: {model.arch}'s weights cannot be downloaded, so it starts at random")
-        defaults["weights"] = "none"
+        typed = {**typed, "weights": "none"}
+    is_tuned_vit = arch.blocks > 0 and has_weights(ModelOptions.of(typed))
+    defaults = demo.defaults(arch.min_size, arch.multiple, runtime.world_size, is_tuned_vit)
     return {**defaults, **typed, "data": demo.digits_folder()}

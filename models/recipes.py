@@ -1,31 +1,68 @@
 """The one place where defaults are resolved: from what was typed, the network and the data."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..data.dataset import ImageSet
 from ..data.splits import SplitOptions
-from ..data.transforms.presets import PRESETS
+from ..data.transforms.presets import PRESETS, Augmentation
+from ..utils.distributed import Runtime
 from ..utils.errors import require
 from ..utils.evaluation.metrics import METRICS, metric_key
-from ..utils.options import Size, Typed
+from ..utils.options import Size, Typed, field_types, flag
+from ..utils.run import Effort, RunOptions, with_effort
 from ..utils.tasks import Multiclass, Task
 from ..utils.tasks.multiclass import PRIOR_STRENGTH
 from ..utils.training.optim import OptimOptions
+from .backbones.dinov2 import PATCH
 from .build import ModelOptions, chosen_weights, has_weights
 from .config import InputOptions, TrainConfig, TrainOptions
+from .efforts import BUDGETS
 from .registry import Arch, find_arch
+from .warm_start import with_earlier_network
 
-# The recipe on cached features has a budget in pixels: small sets get larger images, more epochs.
-PIXELS_AN_EPOCH, PIXELS_IN_ALL, FEWEST_EPOCHS, MOST_EPOCHS = 6e7, 2.5e8, 2, 10
-SMALLEST_SIDE, USUAL_SIDE, MOST_ENLARGED = 112, 172, 1.25
-WIDEST_ASPECT, HEAD_LR, TOKEN_HEAD_LR = 4, 1e-3, 2e-3
+SMALLEST_SIDE, USUAL_SIDE, MOST_ENLARGED, WIDEST_ASPECT = 112, 172, 1.25, 4
+HEAD_LR, TOKEN_HEAD_LR, WHOLE_LAYER_DECAY = 1e-3, 2e-3, 0.8
 PROBE_EPOCHS, SETTLE_EPOCHS = 3, 8
+# Sets with few images or many classes gain little by tuning, so they get all that a probe sees.
+SMALL_SET, MANY_CLASSES = 1200, 20
+LARGE_EPOCH = 1.2e8  # pixels. With more, a head learns enough while the blocks are tuned.
+MOST_PROBED = 100_000  # images
+FEWEST_TO_SPARE = 10  # images a class. With fewer, validation takes too many to do without.
+MERGED_PATCHES, MOST_MERGED, MERGED_PATCH_DROP = 75, 0.5, 0.3
 FEW_IMAGES = 40  # A class with this many gets its odds doubled, under a metric for rare classes.
 FEWEST_TO_CHOOSE = 5  # validation images of each class
+LOPSIDED = 5  # times as many images in the largest class as in the smallest
+
+
+@dataclass(frozen=True)
+class Amount:
+    """What a recipe asks about the data."""
+
+    counts: Sequence[int]  # of each class, tag or column, without the test split
+    images: int
+    size: Size
+    bands: int = 3
+    task: str = "multiclass"
+    rare: bool = False  # whether a class has few validation images
+    has_val: bool = False  # whether the user gave validation images or folds
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.size[0] * self.size[1]
+
+
+def with_network(typed: Typed, runtime: Runtime) -> Typed:
+    """With the network of the run in --weights, or that of the effort."""
+    typed = with_earlier_network(with_effort(typed, runtime), runtime)
+    if ModelOptions.of(typed).weights != "default":  # Those are for the usual network.
+        return typed
+    return {"arch": BUDGETS[RunOptions.of(typed).effort].arch, **typed}
 
 
 def fit_size(arch: Arch, size: tuple[float, float]) -> Size:
@@ -38,8 +75,15 @@ def fit_size(arch: Arch, size: tuple[float, float]) -> Size:
     return height, width
 
 
-def choose_size(options: ModelOptions, wanted: Size | None, own: Size, images: int) -> Size:
-    """The size asked for, or the images' own shape, at no more than the architecture's area."""
+def choose_size(
+    options: ModelOptions,
+    wanted: Size | None,
+    own: Size,
+    images: int,
+    classes: int,
+    effort: Effort = "quick",
+) -> Size:
+    """The size asked for, or the images' own shape at an area that suits the network."""
     arch = find_arch(options.arch)
     if wanted:
         require(
@@ -48,13 +92,19 @@ def choose_size(options: ModelOptions, wanted: Size | None, own: Size, images: i
             f"{arch.min_size} for {options.arch}",
         )
         return fit_size(arch, wanted)
-    side = min(math.sqrt(own[0] * own[1]), arch.size)
+    side = math.sqrt(own[0] * own[1])
     if has_weights(options):  # Pretrained filters see little in a thumbnail.
         side = max(side, SMALLEST_SIDE)
-        if arch.frozen:
-            # More patches tell finer classes apart, even if they come from enlarging.
-            largest = min(max(side * MOST_ENLARGED, USUAL_SIDE), arch.size)
-            side = min(max(math.sqrt(PIXELS_AN_EPOCH / images), min(side, USUAL_SIDE)), largest)
+    if has_weights(options) and arch.blocks:
+        # More patches tell finer classes apart, even if they come from enlarging.
+        budget = BUDGETS[effort]
+        least = min(side * budget.enlarged, budget.sides[0])
+        most = min(max(side * MOST_ENLARGED, USUAL_SIDE), budget.sides[1])
+        side = min(max(math.sqrt(budget.pixels_an_epoch / images), least), most)
+        if images <= SMALL_SET or classes > MANY_CLASSES:
+            side = max(side, arch.size)
+    else:
+        side = min(side, arch.size)
     stretch = math.sqrt(min(max(own[1] / own[0], 1 / WIDEST_ASPECT), WIDEST_ASPECT))
     return fit_size(arch, (side / stretch, side * stretch))
 
@@ -66,7 +116,7 @@ def _lr_factor(typed: Typed) -> float:
 
 def _tunes_last_blocks(model: ModelOptions, bands: int) -> bool:
     """Bands after the third are learned in the first layer, which then cannot stay frozen."""
-    return has_weights(model) and find_arch(model.arch).frozen > 0 and bands <= 3
+    return has_weights(model) and find_arch(model.arch).blocks > 0 and bands <= 3
 
 
 def least_head_lr(typed: Typed, bands: int) -> float:
@@ -77,35 +127,86 @@ def least_head_lr(typed: Typed, bands: int) -> float:
     return (TOKEN_HEAD_LR if _tunes_last_blocks(model, bands) else HEAD_LR) * _lr_factor(typed)
 
 
-def default_recipe(
-    typed: Typed, size: Size, images: int, bands: int, rare: bool = False
-) -> dict[str, Any]:
-    """Option values by name, under what was typed. `rare`: a class has few validation images."""
+def default_recipe(typed: Typed, data: Amount) -> dict[str, Any]:
+    """Option values by name, under what was typed."""
     model, train = ModelOptions.of(typed), TrainOptions.of(typed)
-    arch = find_arch(model.arch)
+    arch, effort = find_arch(model.arch), RunOptions.of(typed).effort
+    recipe: dict[str, Any] = {"epochs": 20, "ema": 0.999} if effort == "best" else {}
     if not has_weights(model):
-        return {"lr": arch.scratch_lr * _lr_factor(typed)}
+        return recipe | {"lr": arch.scratch_lr * _lr_factor(typed)}
     is_torchvision_tag = chosen_weights(model).isupper() and not arch.weights.isupper()
     lr = train.lr or (Arch.lr if is_torchvision_tag else arch.lr) * _lr_factor(typed)
-    recipe = {"lr": lr, "head_boost": max(1.0, least_head_lr(typed, bands) / lr)}
-    if not _tunes_last_blocks(model, bands):
-        return recipe
-    pixels = images * size[0] * size[1]
-    ends_in_probe = pixels < 2 * PIXELS_AN_EPOCH and model.head in ("linear", "token")
+    rates = {"lr": lr, "head_boost": max(1.0, least_head_lr(typed, data.bands) / lr)}
+    if not _tunes_last_blocks(model, data.bands):
+        return recipe | rates
     # Validation is small, and often picks an epoch by chance. So it picks only for a typed metric,
     # and not if that metric would jump with each image of a rare class.
-    can_choose = train.metric and not (rare and metric_key(train.metric) in PRIOR_STRENGTH)
-    return recipe | {
-        "head": "token",
-        "freeze": arch.frozen,
-        "augment": "none",
-        "patch_drop": 0.6,
-        "batch_size": 16,
-        "epochs": min(max(round(PIXELS_IN_ALL / pixels), FEWEST_EPOCHS), MOST_EPOCHS),
-        "head_epochs": PROBE_EPOCHS if train.epochs == 0 else 0,
-        "settle_epochs": SETTLE_EPOCHS if ends_in_probe else 0,
-        "best_by": "metric" if can_choose else "loss" if train.patience else "last",
-    }
+    can_choose = train.metric and not (data.rare and metric_key(train.metric) in PRIOR_STRENGTH)
+    best_by = "metric" if can_choose else "loss" if train.patience else "last"
+    ending = _ending(typed, data)
+    return rates | _tuning(typed, data, ending) | ending | {"best_by": best_by}
+
+
+def _tuning(typed: Typed, data: Amount, ending: dict[str, Any]) -> dict[str, Any]:
+    """The main stage. Whoever types a more thorough one gets none of the effort's shortcuts."""
+    effort = RunOptions.of(typed).effort
+    budget, blocks = BUDGETS[effort], find_arch(ModelOptions.of(typed).arch).blocks
+    epochs = np.clip(round(budget.pixels_in_all / data.pixels), *budget.epochs)
+    freeze = 1 + blocks - round(budget.tuned * min(blocks, 12))  # The stem is a group too.
+    recipe = {"epochs": int(epochs), "batch_size": 16, "freeze": freeze} | budget.options
+    if data.task == "regression":  # A mirror or a zoom may change a position, a size or a count.
+        recipe |= {"augment": "none"}
+    if "augment" in typed:  # A typed preset is taken whole.
+        recipe = {name: v for name, v in recipe.items() if name not in field_types(Augmentation)}
+    if TrainOptions.of(recipe | dict(typed)).freeze < freeze:
+        return recipe | {"patch_drop": 0.0, "layer_decay": WHOLE_LAYER_DECAY}
+    if effort != "quick":
+        return recipe
+    if Augmentation.of(_with_preset(recipe | dict(typed))).in_effect() != Augmentation():
+        return recipe | {"patch_drop": 0.0}
+    patches = data.size[0] * data.size[1] / PATCH**2
+    is_plenty = (
+        data.task == "multiclass" and data.pixels >= LARGE_EPOCH and ending["head"] == "token"
+    )
+    if is_plenty and len(data.counts) <= MANY_CLASSES and patches > MERGED_PATCHES * 1.5:
+        recipe["token_merge"] = round(min(1 - MERGED_PATCHES / patches, MOST_MERGED), 2)
+    if ModelOptions.of(recipe | dict(typed)).token_merge:  # Merging has left fewer to drop.
+        recipe["patch_drop"] = MERGED_PATCH_DROP
+    return recipe
+
+
+def _ending(typed: Typed, data: Amount) -> dict[str, Any]:
+    """The head, and the linear stage that fits it again once the blocks are tuned."""
+    model, train = ModelOptions.of(typed), TrainOptions.of(typed)
+    is_small, is_linear = data.pixels < LARGE_EPOCH, model.head not in ("mlp", "concat")
+    # The metrics for rare classes have rules that count on a head which was trained. So does
+    # --weights RUN, whose head knows more than the new images.
+    is_lopsided = max(data.counts) > LOPSIDED * min(data.counts)
+    needs_trained_head = (
+        data.task != "multiclass"
+        or (is_lopsided and metric_key(train.metric) in PRIOR_STRENGTH)
+        or Path(model.weights).expanduser().is_dir()
+        or "settle_epochs" in typed
+    )
+    is_fine = len(data.counts) > MANY_CLASSES and data.images <= MOST_PROBED
+    suits_probe = is_linear and not needs_trained_head and (is_small or is_fine or not train.epochs)
+    if typed.get("probe", "train" if suits_probe else "none") == "none":
+        return {
+            "head": "token",
+            "head_epochs": 0 if train.epochs else PROBE_EPOCHS,
+            "settle_epochs": SETTLE_EPOCHS if is_small and is_linear and not suits_probe else 0,
+        }
+    chose_split = data.has_val or typed.keys() & {"val_share", "val_per_class", "folds", "fold"}
+    ending: dict[str, Any] = {"head": "zeroed", "probe": "train"}
+    if not chose_split and max(data.counts) == 1:
+        ending["val_share"] = 0.0
+    elif not (chose_split or train.refit_epochs) and np.median(data.counts) < FEWEST_TO_SPARE:
+        ending["probe"] = "all"
+    return ending
+
+
+def _with_preset(values: dict[str, Any]) -> dict[str, Any]:
+    return vars(PRESETS[InputOptions.of(values).augment]) | values
 
 
 def task_of_metric(metric: str | None) -> Any:
@@ -120,7 +221,7 @@ def _table_folds(typed: Typed, images: ImageSet) -> dict[str, Any]:
     has_other = len(images.rows_from("val")) or {"val_share", "val_per_class"} & typed.keys()
     if len(names) < 2 or split.by_folds or has_other:
         return {}
-    wants_one_model = "folds" in typed or TrainOptions.of(typed).refit_epochs
+    wants_one_model = "folds" in typed or TrainOptions.of(typed).refits
     return {"fold": names[0]} if wants_one_model else {"folds": len(names)}
 
 
@@ -134,13 +235,15 @@ def _fewest_validated(typed: Typed, images: ImageSet) -> float:
 
 
 def resolve(typed: Typed, images: ImageSet, size: Size) -> TrainConfig:
-    count = len(images) - len(images.rows_from("test"))
+    labelled = images.targets[images.origins != "test"]
     found = {"task": images.task.name, "metric": images.task.metric.replace("_", "-")}
     given = {name: value for name, value in typed.items() if value is not None}
     rare = _fewest_validated(given, images) < FEWEST_TO_CHOOSE
-    values = found | default_recipe(given, size, count, images.channels, rare) | given
-    values |= _table_folds(given, images)
-    return TrainConfig.of(vars(PRESETS[InputOptions.of(values).augment]) | values)
+    has_val = bool(len(images.rows_from("val")) or images.fold_names)
+    counts, task = images.task.counts(labelled).tolist(), images.task.name
+    data = Amount(counts, len(labelled), size, images.channels, task, rare, has_val)
+    values = found | default_recipe(given, data) | given | _table_folds(given, images)
+    return TrainConfig.of(_with_preset(values))
 
 
 def resolve_task(config: TrainConfig, images: ImageSet) -> Task:
@@ -163,24 +266,32 @@ def resolve_task(config: TrainConfig, images: ImageSet) -> Task:
     ):
         # Tuned blocks learn a rare class's few images by heart, and are less sure of new ones.
         task = replace(task, margins=tuple(np.log1p(FEW_IMAGES / counts).tolist()))
-    if sampler.sampler == "top-up" and sampler.top_up and not options.settle_epochs:
+    if sampler.sampler == "top-up" and sampler.top_up and not options.fits_head_again:
         counts = counts.clip(sampler.top_up)
     elif sampler.sampler in ("balanced", "top-up"):
         counts = np.ones(classes)
     return replace(task, prior=tuple((counts / counts.sum()).tolist()))
 
 
+def describe_recipe(config: TrainConfig) -> str:
+    """What the effort and the typed options came to, but for what the stages' lines tell."""
+    values, usual = config.values(), TrainConfig.of({}).values()
+    shown = "freeze", "patch_drop", "token_merge", "layer_decay", "label_smoothing", "ema", "probe"
+    names = ["arch", "head", "epochs", "batch_size", *(n for n in shown if values[n] != usual[n])]
+    flags = " ".join(f"{flag(name)} {values[name]}" for name in names)
+    return f"effort {config.run.effort}: {flags}"
+
+
 def describe_defaults() -> dict[str, str]:
-    """For --help: the defaults that depend on the network, and for DINOv2 on the data's size."""
-    small, large = (default_recipe({}, (224, 224), images, 3) for images in (100, 100_000))
+    """For --help: the defaults that depend on the network, the effort and the data."""
     others = TrainConfig.of({}).values()
-    texts = {
-        name: " to ".join(map(str, sorted({small[name], large[name]})))
-        + f" for DINOv2, otherwise {others[name]}"
-        for name in small
-        if small[name] != others[name] or large[name] != others[name]
-    }
-    return texts | {
-        "lr": f"the network's; {small['lr']:g} for {ModelOptions.arch}",
+    chosen = {"head", "epochs", "freeze", "token_merge", "probe", "settle_epochs"}
+    chosen |= {name for budget in BUDGETS.values() for name in budget.options} - {"flip"}
+    recipe = default_recipe({}, Amount([50, 50], 100, (224, 224)))
+    return {
+        **{name: f"by --effort for DINOv2, otherwise {others[name]}" for name in chosen},
+        **{n: f"{recipe[n]} for DINOv2, otherwise {others[n]}" for n in ("batch_size", "best_by")},
+        "arch": f"{ModelOptions.arch}, or {BUDGETS['best'].arch} with --effort best",
+        "lr": f"the network's; {recipe['lr']:g} for {ModelOptions.arch}",
         "head_boost": f"a head lr of at least {TOKEN_HEAD_LR:g} for DINOv2, otherwise {HEAD_LR:g}",
     }

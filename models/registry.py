@@ -30,7 +30,7 @@ class Arch:
     multiple: int = 1  # each side must be a multiple of this
     min_size: int = 32
     fixed_size: bool = False  # takes only size x size
-    frozen: int = 0  # first groups that its default recipe freezes and computes once
+    blocks: int = 0  # of a network whose default recipes tune only the last ones
 
 
 def family(
@@ -44,10 +44,9 @@ def family(
 
 
 def dinov2_row(name: str, width: int, depth: int, lr: float) -> Arch:
-    """The default recipe tunes the last three blocks."""
     builder, weights = partial(dinov2, width, depth), f"hf:facebook/dinov2-{name}"
     return Arch(
-        builder, weights, lr=lr, scratch_lr=3e-4, multiple=PATCH, min_size=PATCH, frozen=depth - 2
+        builder, weights, lr=lr, scratch_lr=3e-4, multiple=PATCH, min_size=PATCH, blocks=depth
     )
 
 

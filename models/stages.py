@@ -12,14 +12,15 @@ from ..data.splits import Split
 from ..data.transforms.presets import Augmentation
 from ..utils.errors import require
 from ..utils.options import Size
+from ..utils.tasks import Multiclass, Task
 from ..utils.training.optim import OptimOptions
 from ..utils.training.schedules import Schedule
-from ..utils.training.stage import Stage, require_bands_learned
+from ..utils.training.stage import Probe, Stage, require_bands_learned
 from .config import TrainConfig, TrainOptions
 from .recipes import fit_size
 from .registry import find_arch
 
-PROBE_LR = 1e-3
+PROBE_LR, MODESTY = 1e-3, 1.2
 
 
 def group_lrs(options: TrainOptions, groups: int) -> tuple[float, ...]:
@@ -74,6 +75,26 @@ def main_stage(
     )
 
 
+def solved_stages(head: Stage, options: TrainOptions, task: Task, split: Split) -> list[Stage]:
+    """The probe on the rows of `head`, and then on the validation rows too if that is asked."""
+
+    def solved(stage: Stage, name: str) -> Stage:
+        # The fewer images a class has, the more the penalty shrinks its probabilities.
+        scale = 1 + MODESTY / math.sqrt(len(stage.rows) / len(task.classes))
+        probe = Probe(options.probe_decay, scale, head.val_rows)
+        if not isinstance(task, Multiclass):
+            probe = Probe(options.probe_decay, 1.0, head.val_rows[:0])
+        return replace(
+            stage, name=name, epochs=1, criterion=task.criterion, optim=OptimOptions(), probe=probe
+        )
+
+    stages = [solved(head, "probe")]
+    if options.refits and len(head.rows) < len(split.refit):
+        every = replace(head, rows=split.refit, val_rows=split.refit[:0], best_by=None)
+        stages.append(solved(every, "refit"))
+    return stages
+
+
 def classifier_stages(
     config: TrainConfig, images: ImageSet, split: Split, size: Size, groups: int
 ) -> list[Stage]:
@@ -82,8 +103,8 @@ def classifier_stages(
     main = main_stage(config, images, split, size, groups)
     require(main.best_by or not main.patience, "--patience needs validation and a --best-by score")
     head_only = (0.0,) * (groups - 1)
-    # A curriculum is for the main stage. The short stages around it see every image.
-    sampler = shuffle if kind == "curriculum" else main.sampler
+    # Choosing by loss is for the main stage. The short stages around it see every image.
+    sampler = shuffle if kind in ("curriculum", "hard") else main.sampler
     head = replace(
         main,
         name="head",
@@ -95,8 +116,9 @@ def classifier_stages(
         sizes=(),
     )
     stages = [stage for stage in (head, main) if stage.epochs]
-    require(stages, "nothing to train: --epochs and --head-epochs are both 0")
-    if options.refit_epochs:
+    has_probe = options.probe != "none"
+    require(stages or has_probe, "nothing to train: --epochs and --head-epochs are both 0")
+    if options.refit_epochs and stages:
         refit = replace(
             stages[-1],
             name="refit",
@@ -110,20 +132,21 @@ def classifier_stages(
             best_by=None,
         )
         stages.append(refit)
-    if options.settle_epochs:
-        # A linear probe on the tuned backbone. On few images it beats the head that tuned it.
-        probe = replace(
-            stages[-1],
-            name="settle",
-            epochs=options.settle_epochs,
-            base_lrs=(*head_only, PROBE_LR),
-            schedule=Schedule(schedule="cosine"),
-            optim=OptimOptions("adam", options.settle_decay / len(stages[-1].rows)),
-            sampler=balanced(images.strata) if kind in ("balanced", "top-up") else shuffle,
-            augmented=False,
-            flipped_copies=False,
-            sizes=(),
-        )
-        stages.append(probe)
+    # A linear probe on the tuned backbone. On few images it beats the head that tuned it.
+    last = stages[-1] if stages else main
+    settle = replace(
+        last,
+        name="settle",
+        epochs=options.settle_epochs,
+        base_lrs=(*head_only, PROBE_LR),
+        schedule=Schedule(schedule="cosine"),
+        optim=OptimOptions("adam", options.settle_decay / len(last.rows)),
+        sampler=balanced(images.strata) if kind in ("balanced", "top-up") else shuffle,
+        augmented=False,
+        flipped_copies=False,
+        sizes=(),
+    )
+    stages += [settle] if settle.epochs else []
+    stages += solved_stages(settle, options, images.task, split) if has_probe else []
     require_bands_learned(stages, images.channels, "pass --freeze 0, or three --bands")
     return stages

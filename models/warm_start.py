@@ -47,7 +47,8 @@ def with_earlier_network(typed: Typed, runtime: Runtime) -> Typed:
             typed.get(name, stored[name]) == stored[name],
             f"--weights {run.folder} has {flag(name)} {stored[name]}, not {typed.get(name)}",
         )
-    return {name: stored[name] for name in ("arch", "head", "bands")} | dict(typed)
+    network = {name: stored[name] for name in ("arch", "head", "bands")}
+    return network | {"token_merge": ModelOptions.stored(stored).token_merge} | dict(typed)
 
 
 def starting_run(run: Run, fold: int, folds: int) -> Run:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # From a labelled set to a checked submission:
 #   DATA=train.csv TEST=test.csv SAMPLE=sample_submission.csv bash run_scripts/compete.sh
-# Set OUT, NPROC, ARCHS, WEIGHTS, LR, EPOCHS, SIZE, FOLDS or TTA to change it; arguments are
+# Set OUT, NPROC, EFFORT, ARCHS, WEIGHTS, LR, EPOCHS, SIZE, FOLDS or TTA to change it; arguments are
 # passed on to training. IMAGES is the images' folder, if they are not under the tables' own.
 # METRIC is the contest's score, and TASK says what the labels are if the table does not show it.
 # LABEL and GROUP name columns of DATA, and ID and ENCODING hold for every table.
@@ -23,10 +23,10 @@ labelled+=(${TASK:+--task "$TASK"} ${METRIC:+--metric "$METRIC"} ${tables[@]+"${
   podium inspect "${labelled[@]}" --output-dir "$OUT/inspect" --no-probe
 
 runs=()
-for arch in ${ARCHS:-dinov2_small dinov2_base}; do
-  launch train "$arch" "${labelled[@]}" --arch "$arch" \
+for arch in ${ARCHS:-dinov2_base}; do
+  launch train "$arch" "${labelled[@]}" --arch "$arch" --effort "${EFFORT:-best}" \
     --weights "${WEIGHTS:-default}" ${FOLDS:+--folds "$FOLDS"} \
-    --epochs "${EPOCHS:-4}" ${LR:+--lr "$LR"} ${SIZE:+--image-size "$SIZE"} "$@"
+    ${EPOCHS:+--epochs "$EPOCHS"} ${LR:+--lr "$LR"} ${SIZE:+--image-size "$SIZE"} "$@"
   runs+=("$OUT/$arch")
 done
 

@@ -67,6 +67,8 @@ class FakeCard(FakeTensorMode):
 
 def empty_gradients(loss):
     """Stands in for `backward`, whose engine needs a driver."""
+    if not on_card(loss):
+        return torch.autograd.backward(loss)
     nodes, seen = [loss.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:

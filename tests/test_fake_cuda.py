@@ -74,7 +74,7 @@ def test_train(photos, steps, flags, most):
 
 
 def test_the_default_recipe(photos, dinov2, steps):
-    flags = "--image-size", 28, "--epochs", 1, "--settle-epochs", 1
+    flags = "--image-size", 28, "--epochs", 1, "--effort", "quick", "--token-merge", 0.6
     steps("--data", photos, *flags, most=200)
 
 

@@ -349,10 +349,11 @@ def test_the_default_recipe_learns_shapes_that_colour_cannot_tell(dinov2, tmp_pa
                 (pen.ellipse if name == "disc" else pen.rectangle)(box, tuple(fore.tolist()))
             image.save(tmp_path / "data" / name / f"{index}.png")
     flags = "--data", tmp_path / "data", "--image-size", 70, "--val-share", 0.33, "--device", "cpu"
+    flags += "--token-merge", 0.3
     run = tmp_path / "run"
     assert cli(*flags, "--no-amp", "--output-dir", run) == 0
     assert "first 10 groups computed once" in capsys.readouterr().out
-    assert [record["stage"] for record in history(run)] == ["main"] * 10 + ["settle"] * 8
+    assert [record["stage"] for record in history(run)] == ["main"] * 10 + ["probe"]
     assert read_json(run / "summary.json")["val"]["accuracy"] >= 11 / 12
     stored = held_out(run)
     predicted = podium.load(run, "cpu").predict([tmp_path / "data" / name for name in stored.ids])

@@ -271,7 +271,9 @@ class Run:
 
     def validated_split(self) -> str:
         """After a refit, only the weights from before it have a validation score."""
-        return "val_before_refit" if self.config["options"]["refit_epochs"] else "val"
+        options = self.config["options"]
+        refits = options["refit_epochs"] or options.get("probe") == "all"
+        return "val_before_refit" if refits else "val"
 
     def weights(self) -> dict[str, Tensor]:
         return self.read(WEIGHTS, load_file)

@@ -58,4 +58,4 @@ def test_help_opens_with_the_usual_options_and_the_default_networks_values(capsy
     text = " ".join(capsys.readouterr().out.split())
     first = text[: text.index("--val-data")]
     assert all(f"--{name} " in first for name in ("data", "arch", "epochs", "lr", "output-dir"))
-    assert "16 for DINOv2, otherwise 32" in first and "none for DINOv2, otherwise light" in first
+    assert "16 for DINOv2, otherwise 32" in first and "for DINOv2, otherwise light" in first

@@ -27,6 +27,15 @@ class LrSchedule(Protocol):
 
 
 @dataclass(frozen=True)
+class Probe:
+    """How a stage solves for the head's last layer, in place of training it."""
+
+    decay: float
+    expected_scale: float  # of the logits, which makes their probabilities true
+    calibration_rows: np.ndarray  # that the layers before the head have not been trained on
+
+
+@dataclass(frozen=True)
 class Stage:
     """Each stage starts from the best weights so far, with a new optimiser."""
 
@@ -47,6 +56,7 @@ class Stage:
     patience: int = 0
     min_head_lr: float = 0.0
     mine: Callable[[Tensor], np.ndarray] | None = None  # outputs on `rows` -> the rows to train on
+    probe: Probe | None = None
 
     @property
     def cached_groups(self) -> int:
@@ -63,6 +73,8 @@ class Stage:
         return {name: LrGroup(base_lr, min_lr) for name, base_lr, min_lr in named if base_lr}
 
     def describe(self, groups: Sequence[str]) -> str:
+        if self.probe:
+            return f"{self.name}: the head is solved on {len(self.rows)} images"
         trained = [(name, lr) for name, lr in zip(groups, self.base_lrs, strict=True) if lr]
         ends = dict.fromkeys(f"{name} at {lr:.2g}" for name, lr in (trained[0], trained[-1]))
         cached = f", first {self.cached_groups} groups computed once" if self.cached_groups else ""

@@ -78,10 +78,11 @@ class TrainState:
         losses[rows] = np.where(losses[rows] > 0, (losses[rows] + latest) / 2, latest)
         # The lr in the middle of the epoch, of the backbone's last group if that is trained.
         base_lr = [lr for lr in stage.base_lrs if lr][-2:][0]
+        lr = max(base_lr * self.schedule(stage)(0.5), stage.schedule.min_lr)
         record: Record = {
             "epoch": len(self.history) + 1,
             "stage": stage.name,
-            "lr": max(base_lr * self.schedule(stage)(0.5), stage.schedule.min_lr),
+            "lr": 0.0 if stage.probe else lr,
             **{f"train_{k}": float(v[finite].double().mean()) for k, v in self.metrics.items()},
             **{f"val_{name}": value for name, value in scores.items()},
             "seconds": round(self.seconds, 3),
@@ -123,6 +124,8 @@ def describe_epoch(record: Record, state: TrainState, stage: Stage) -> str:
     """The epoch's line in the terminal. A star marks the best so far."""
     scores = {k: v for k, v in record.items() if k.startswith(("train_", "val_"))}
     star = " *" if stage.best_by and state.best_epoch == record["epoch"] else ""
+    if stage.probe:
+        return f"{stage.name}  {describe_scores(scores)}{star}"
     return (
         f"{stage.name} {state.epoch}/{stage.epochs}  {describe_scores(scores)}  "
         f"lr {record['lr']:.1e}  {record['images_per_second']:.0f} images/s{star}"
