@@ -65,6 +65,12 @@ def module(name, *arguments):
     return measure("-m", f"tests.benchmarks.{name}", *arguments)
 
 
+def write_table(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "label"), *rows])
+    return path
+
+
 def report(measure, ours, peer, ratio=None):
     """A row of the Markdown table."""
     print(f"| {measure} | {ours} | {peer} | {f'{ratio:.2f}x' if ratio else ''} |", flush=True)
@@ -99,7 +105,4 @@ class Bench:
             random_state=0,
         )
         chosen = (train if part == "train" else held + train[trained or len(train) :])[:count]
-        table = self.scratch / f"{part}-{len(chosen)}.csv"
-        with table.open("w", newline="") as file:
-            csv.writer(file).writerows([("image", "label"), *chosen])
-        return table
+        return write_table(self.scratch / f"{part}-{len(chosen)}.csv", chosen)
