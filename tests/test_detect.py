@@ -82,6 +82,28 @@ def test_detect_gives_pixels_of_the_upright_image(voc, detector, tmp_path, fails
     assert Image.open(tmp_path / "out/pictures/turned.detected.jpg").size == (192, 144)
 
 
+def test_detect_replaces_only_pictures_that_are_as_it_wrote_them(voc, detector, tmp_path, fails):
+    def flags(name):
+        return (
+            "detect",
+            detector,
+            "--data",
+            voc / f"JPEGImages/{name}.jpg",
+            "--output-dir",
+            tmp_path,
+        )
+
+    first, second, renamed = (tmp_path / f"pictures/{n}.detected.jpg" for n in ("001", "002", "a"))
+    assert cli(*flags("001")) == 0 and cli(*flags("001")) == 0
+    shutil.copy(first, renamed)
+    assert cli(*flags("002")) == 0
+    assert renamed.exists() and not first.exists()
+    Image.open(second).transpose(Image.Transpose.ROTATE_90).save(second)
+    edited = second.read_bytes()
+    assert "002.detected.jpg is not as `detect` wrote it" in fails(*flags("002"))
+    assert cli(*flags("002"), "--no-pictures") == 0 and second.read_bytes() == edited
+
+
 def test_detect_keeps_the_boxes_above_the_validated_threshold_in_each_format(
     voc, detector, tmp_path
 ):

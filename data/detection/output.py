@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...utils.errors import require
 from ...utils.evaluation.average_precision import Detections
-from ...utils.files import atomic_write
 from ...utils.options import Options, option
 from ...utils.outputs import require_own
 from ...utils.report.figures import GREEN
@@ -20,10 +19,11 @@ from ..formats.coco import coco_files, load_coco
 from ..formats.layouts import Tree
 from ..pixels import THREADS
 from . import writers
-from .pictures import detection_marks, draw
+from .pictures import detection_marks, draw, is_signed, save_signed
 from .selective_search import Setting
 
 LONGEST_SIDE = 1280
+ENDING = ".detected.jpg"
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class DetectOptions(Options):
         pictures = (folder / "pictures").resolve()
         inside = [path for path in paths if path.resolve().parent == pictures]
         require(not inside, f"{pictures} holds some of the images: choose another --output-dir")
+        if self.pictures:
+            _require_own_pictures(folder / "pictures", paths)
         if self.coco:
             writers.require_own_coco(folder)
         if self.yolo:
@@ -73,7 +75,7 @@ def write_detections(
 ) -> None:
     """`config` is the run's, and `found` is sorted by image."""
     folder = options.output_dir
-    for stale in folder.glob("pictures/*.detected.jpg"):
+    for stale in filter(is_signed, folder.glob(f"pictures/*{ENDING}")):
         stale.unlink()
     with ThreadPoolExecutor(THREADS) as pool:
         sizes = np.array([header[:2] for header in pool.map(probe, paths)]).reshape(-1, 2)
@@ -88,16 +90,29 @@ def write_detections(
         writers.write_yolo(folder, findings)
 
 
+def _require_own_pictures(folder: Path, paths: Sequence[Path]) -> None:
+    """Only a file whose name a new picture may take is in danger."""
+    stems = {path.stem.casefold() for path in paths}
+    for file in folder.glob("*"):
+        name = file.name.casefold()
+        stem = name.removesuffix(ENDING)
+        if name.endswith(ENDING) and {stem, stem.rpartition("~")[0]} & stems:
+            require(
+                is_signed(file),
+                f"{file} is not as `detect` wrote it, and would be lost: "
+                "move it, or choose another --output-dir",
+            )
+
+
 def _write_pictures(folder: Path, findings: writers.Findings) -> None:
-    stems = [PureWindowsPath(name).stem for name in findings.ids]  # takes both kinds of slash
+    stems = [path.stem for path in findings.paths]
     repeats = Counter(stem.casefold() for stem in stems)
 
     def write_one(image: int) -> None:
         name = stems[image] + (f"~{image + 1}" if repeats[stems[image].casefold()] > 1 else "")
         found = findings.of_image(image)
         marks = detection_marks(found, findings.classes, [GREEN] * len(found))
-        with atomic_write(folder / f"{name}.detected.jpg") as temporary:
-            draw(findings.paths[image], marks, LONGEST_SIDE).save(temporary, quality=85)
+        save_signed(draw(findings.paths[image], marks, LONGEST_SIDE), folder / (name + ENDING))
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(write_one, range(len(stems))))

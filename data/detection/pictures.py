@@ -1,5 +1,9 @@
 """Boxes drawn on images."""
 
+import hashlib
+import io
+import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,10 +11,12 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ...utils.evaluation.average_precision import Detections
+from ...utils.files import atomic_write
 from ...utils.report import html
 from ..decode import probe, read_image
 
 Mark = tuple[np.ndarray, str, str]  # a box, its caption and its colour
+SIGNATURE, DIGEST_LENGTH = b"Drawn by Podium ", 16  # in the JPEG's comment
 
 
 def draw(path: Path, marks: Sequence[Mark], longest: int, enlarge: bool = False) -> Image.Image:
@@ -35,3 +41,23 @@ def detection_marks(
     """The best comes last, and so lies on top."""
     rows = zip(found.boxes, found.classes, found.scores, colours, strict=True)
     return [(box, f"{classes[k]} {score:.2f}", colour) for box, k, score, colour in rows][::-1]
+
+
+def save_signed(image: Image.Image, path: Path) -> None:
+    """A JPEG that holds a digest of its own name and bytes, so that `is_signed` knows it."""
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=85, comment=SIGNATURE + b"0" * DIGEST_LENGTH)
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(_signed(content.getvalue(), path))
+
+
+def is_signed(path: Path) -> bool:
+    """Whether `save_signed` wrote this file, and it was neither changed nor renamed since."""
+    return path.is_file() and _signed(content := path.read_bytes(), path) == content
+
+
+def _signed(content: bytes, path: Path) -> bytes:
+    before, _, rest = content.partition(SIGNATURE)
+    name = os.fsencode(unicodedata.normalize("NFC", path.name))  # Some disks respell accents.
+    digest = hashlib.sha256(name + before + rest[DIGEST_LENGTH:]).hexdigest()[:DIGEST_LENGTH]
+    return before + SIGNATURE + digest.encode() + rest[DIGEST_LENGTH:]
