@@ -233,7 +233,8 @@ def export(folder: Path, options: ExportOptions, runtime: Runtime) -> Path:
 
 def train_detector(typed: Typed, runtime: Runtime) -> Run:
     """Train a detector on images with boxes. --arch is its backbone, or catnet."""
-    with Run.claim(RunOptions.of(typed), f"{ModelOptions.of(typed).arch}-detector", runtime) as run:
+    arch = detectors.resolve_detector(typed, runtime).config.model.arch
+    with Run.claim(RunOptions.of(typed), f"{arch}-detector", runtime) as run:
         typed, runtime = run.resumed(typed, DetectorConfig, "detection"), run.runtime
         detector = detectors.resolve_detector(typed, runtime)
         detector.download_weights()
@@ -247,7 +248,8 @@ def train_detector(typed: Typed, runtime: Runtime) -> Run:
         stored = make_config("detection", config, outputs=outputs, **data.metadata(size, runtime))
         if run.is_finished(stored):
             return run
-        runtime.log(f"{data.describe()}\ntraining on {runtime.describe()}, into {run.folder}")
+        runtime.log(f"{data.describe()}\n{detector.describe()}")
+        runtime.log(f"training on {runtime.describe()}, into {run.folder}")
         runtime.seed(config.run.seed)
         model = detector.build(len(data.classes), outputs, images.channels, size)
         loader, stages = detector.plan(data, model.place(runtime.device), size)

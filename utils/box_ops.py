@@ -34,9 +34,13 @@ def _shared_area(boxes: Tensor, others: Tensor) -> Tensor:
 
 def iou(boxes: Tensor, others: Tensor) -> Tensor:
     """Intersection over union of each pair, [..., N, M]; 0 for an empty box."""
-    shared = intersection(boxes, others)
-    union = area(boxes).unsqueeze(-1) + area(others).unsqueeze(-2) - shared
-    return shared / union.clamp(min=SMALLEST_SIDE**2)
+    return paired_iou(boxes.unsqueeze(-2), others.unsqueeze(-3))
+
+
+def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """Of each box with its own partner."""
+    shared = _shared_area(boxes, others)
+    return shared / (area(boxes) + area(others) - shared).clamp(min=SMALLEST_SIDE**2)
 
 
 def paired_giou(boxes: Tensor, others: Tensor) -> Tensor:

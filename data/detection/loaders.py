@@ -17,6 +17,8 @@ WINDOW_SIDES = 0.7, 1.7  # of a view, in image sides; above 1 it shrinks the obj
 LIGHT = Augmentation(brightness=0.2, contrast=0.3, saturation=0.2)
 ZOOM, STRETCH, SHIFT, UNZOOMED = 1.35, 1.1, 0.05, 0.2  # of the windows that each step draws
 LEAST_VISIBLE = 0.4  # An object with less of its area in view is ignored.
+# A flip's number adds 1 for a window flipped across, 2 for one flipped down, 4 for a mirrored view.
+FLIPS, HALF_TURN = 7, 3
 
 
 def object_table(data: DetectionSet) -> np.ndarray:
@@ -74,12 +76,17 @@ class ViewLoader(Loader):
 
 
 def random_windows(count: int) -> Tensor:
-    """[count, 4]: zoomed, shifted and flipped either way, by torch's global generator."""
+    """[count, 4]: zoomed and shifted, by torch's global generator."""
     sides = ZOOM ** (2 * torch.rand(count, 1) - 1) * STRETCH ** (2 * torch.rand(count, 2) - 1)
     low = (1 - sides) * torch.rand(count, 2) + SHIFT * (2 * torch.rand(count, 2) - 1)
-    whole, flipped = torch.rand(count, 1) < UNZOOMED, torch.rand(count, 2) < 0.5
+    whole = torch.rand(count, 1) < UNZOOMED
     sides, low = sides.masked_fill(whole, 1), low.masked_fill(whole, 0)
-    return torch.cat([low + sides * flipped, low + sides * ~flipped], 1)
+    return torch.cat([low, low + sides], 1)
+
+
+def flip_windows(windows: Tensor, flipped: Tensor) -> Tensor:
+    """`flipped` [B, 2] says whether across, and whether down."""
+    return torch.where(flipped.repeat(1, 2), windows.roll(2, 1), windows)
 
 
 def objects_in(table: Tensor, *windows: Tensor) -> Tensor:
@@ -103,15 +110,27 @@ class WindowLoader(ViewLoader):
         return (self.images(rows),)
 
     def batch(self, indices: np.ndarray, augmented: bool) -> Batch:
+        """The context is the images as the head sees them, its windows, and their one-hot flips."""
         rows, send = indices % len(self.targets), self.runtime.send
-        table, windows = torch.from_numpy(self.targets[rows]), random_windows(len(rows))
+        table, views = torch.from_numpy(self.targets[rows]), torch.from_numpy(self.windows[indices])
         table = table[:, : max(1, int((area(table[..., :4]) > 0).sum(1).max()))]
-        views = torch.from_numpy(self.windows[indices])
-        targets, windows = send(objects_in(table, views, windows).numpy()), send(windows.numpy())
-        images = augment(self.store.read(rows), self.size, LIGHT)
+        zooms, flipped = random_windows(len(rows)), torch.rand(len(rows), 2) < 0.5
+        windows = flip_windows(zooms, flipped)
+        targets = send(objects_in(table, views, windows).numpy())
+        kinds = flipped[:, 0] + 2 * flipped[:, 1] + 4 * (views[:, 0] > views[:, 2])
+        flips = send(torch.eye(1 + FLIPS)[kinds, 1:].contiguous().numpy())
+
+        def through(images: Tensor, boxes: Tensor) -> Tensor:
+            return roi_align(images, send(boxes.numpy())[:, None], self.size)[:, :, 0]
+
+        pixels = self.store.read(rows)
+        size = min(pixels.shape[2], self.size[0]), min(pixels.shape[3], self.size[1])
+        images = augment(pixels, size, LIGHT)  # A window enlarges small images anyway.
         if (indices != rows).any():
-            images = roi_align(images, send(self.windows[indices, None]), self.size)[:, :, 0]
-        images = roi_align(images, windows[:, None], self.size)[:, :, 0]
-        if augmented:
-            return Batch(images, targets)
-        return Batch(self.inputs(indices), targets, (images, windows))
+            images = through(images, views)
+        if augmented:  # The backbone sees the zoom itself. Flips stay the head's, as in `detect`.
+            inputs = images = through(images, zooms)
+            windows = flip_windows(torch.tensor([0.0, 0, 1, 1]).expand_as(zooms), flipped)
+        else:
+            inputs = self.inputs(indices)
+        return Batch(inputs, targets, (through(images, windows), send(windows.numpy()), flips))

@@ -17,7 +17,7 @@ from ...data.splits import SplitOptions
 from ...utils.distributed import Runtime
 from ...utils.errors import require
 from ...utils.evaluation.average_precision import Detections
-from ...utils.options import Config, Options, Size, option
+from ...utils.options import Config, Options, Size, Typed, option
 from ...utils.run import RunOptions
 from ...utils.training.stage import Stage
 from ..build import ModelOptions, build_model, download_weights, has_weights
@@ -42,6 +42,9 @@ class DetectorOptions(Options):
     lr: float = option(1e-3, "the peak lr of the new layers", 1e-12)
     views: int = option(4, "not CatNet: each image, its mirror, and zoomed copies", 1)
     tune_groups: int = option(0, "not CatNet: how many last groups of the backbone to train", 0)
+    tta: int = option(2, "dense: 2 runs the head again, on its maps turned round", 1, 2, neutral=1)
+    max_detections: int = option(300, "dense: the most boxes kept for an image", 1, 3000)
+    head_version: int = option(2, "dense: 1 is the smaller head of earlier runs", 1, 2, neutral=1)
     mining_rounds: int = option(2, "CatNet: periods on hard negatives", 0)
     box_epochs: int = option(60, "CatNet: epochs of the box regressor", 1)
     catnet_recipe: Literal["revised", "report"] = option(
@@ -85,12 +88,21 @@ class Detector(ABC):
     config: DetectorConfig
     runtime: Runtime
 
+    @classmethod
+    def defaults_under(cls, typed: Typed) -> dict[str, Any]:
+        """Its `defaults`, with any that follow from other options."""
+        return cls.defaults
+
     def download_weights(self) -> None:
         download_weights(self.config.model, self.runtime)
 
     def defaults_for(self, annotations: Annotations) -> dict[str, Any]:
         """Option values that suit this data set."""
         return {}
+
+    def describe(self) -> str:
+        options, (height, width) = self.config.detector, self.input_size()
+        return f"{self.config.model.arch} at {height}x{width}, in batches of {options.batch_size}"
 
     def backbone(self, bands: int) -> Network:
         """--arch without its pooling. Its head is there to be replaced."""

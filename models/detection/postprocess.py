@@ -14,7 +14,7 @@ Suppression = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 SUPPRESSED_IOU, VOTING_IOU = 0.35, 0.6
 BY_SCORE_OVERLAP, BY_AREA_OVERLAP = 0.3, 0.5
 DENSE_SUPPRESSED_IOU, DENSE_VOTING_IOU = 0.5, 0.7
-NMS_ROUNDS, MOST_DETECTIONS = 12, 300
+NMS_ROUNDS = 12
 
 
 def nms_with_voting(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,8 +26,8 @@ def nms_with_voting(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     return votes @ boxes / votes.sum(1, keepdim=True), scores[kept]
 
 
-def batched_nms_with_voting(boxes: Tensor, scores: Tensor) -> Tensor:
-    """Boxes [B, R, 4] and scores [B, R, K] -> [B, detections, 6]: box, score and class.
+def batched_nms_with_voting(boxes: Tensor, scores: Tensor, most: int) -> Tensor:
+    """Boxes [B, R, 4] and scores [B, R, K] -> [B, `most` or fewer, 6]: box, score and class.
 
     The best come first, and rows that are left over score 0. Every shape is fixed, so this runs on
     a GPU without waiting, and exports. It is Cluster-NMS (Zheng et al. 2020): only a chain of more
@@ -41,7 +41,7 @@ def batched_nms_with_voting(boxes: Tensor, scores: Tensor) -> Tensor:
     kept = torch.ones_like(scores[:, None])
     for _ in range(NMS_ROUNDS):
         kept = (kept @ drops == 0).float()
-    best, rows = (scores * kept[:, 0]).topk(min(count, MOST_DETECTIONS))
+    best, rows = (scores * kept[:, 0]).topk(min(count, most))
     votes = (take(overlaps, rows) > DENSE_VOTING_IOU) * (scores[:, None] ** 2 + 1e-12)
     # Not a matrix product, which autocast would round to half precision.
     corners = torch.stack([(votes * corner[:, None]).sum(2) for corner in boxes.unbind(2)], 2)

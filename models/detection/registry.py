@@ -23,7 +23,7 @@ def resolve_detector(
         typed = {"detector": "regions", **typed}
     options = DetectorOptions.of(typed)
     kind = CATNETS[options.catnet_recipe] if is_catnet else DETECTORS[options.detector]
-    detector = kind(DetectorConfig.of(kind.defaults | dict(typed)), runtime)
+    detector = kind(DetectorConfig.of(kind.defaults_under(typed) | dict(typed)), runtime)
     if annotations is None:
         return detector
     return resolve_detector(detector.defaults_for(annotations) | dict(typed), runtime)
@@ -32,10 +32,11 @@ def resolve_detector(
 def describe_defaults() -> dict[str, str]:
     """For --help."""
     usual = DetectorConfig.of({}).values()
-    dense = DenseDetector.defaults | {"epochs": "by the number of images"}
+    dense = DenseDetector.defaults | dict.fromkeys(("epochs", "batch_size"), "by the data")
+    dense["views"] = "by --effort"
     described = {name: f"{value}; for regions, {usual[name]}" for name, value in dense.items()}
     for name, value in CatNet.defaults.items():
         if usual[name]:
             shown = round(value, 4) if isinstance(value, float) else value
             described[name] = f"{described.get(name, usual[name])}; for CatNet, {shown}"
-    return described
+    return described | {"max_detections": "300, or more for crowded images"}
