@@ -21,10 +21,11 @@ from .models.probe import fit_probe
 from .utils.interrupts import interrupts
 from .utils.run import Run
 from .utils.training.checkpoint import Checkpoint
+from .utils.training.graphs import Graphed
 from .utils.training.losses import Criterion
 from .utils.training.lr_finder import has_blown_up
 from .utils.training.meter import Meter
-from .utils.training.optim import Diverged, Optimizer
+from .utils.training.optim import NORM_STEPS, Diverged, Optimizer
 from .utils.training.stage import Stage
 from .utils.training.state import TrainState, describe_epoch
 from .utils.training.tensorboard import TensorBoardLogger
@@ -122,7 +123,11 @@ def start_stage(
     model.freeze(stage.base_lrs)
     model.recompute = runtime.recompute
     state.pass_size = fit_to_memory(model, stage, loader, state.pass_size)
-    return runtime.wrap(model), Optimizer(model, lr_groups, stage.optim, runtime)
+    # A card that needs its batches split has no memory to spare, and is slower than Python anyway.
+    is_graphed = runtime.cuda_graphs and not state.pass_size
+    # BatchNorm's momentum changes in the first steps, and a recording would fix it.
+    module = Graphed(model, NORM_STEPS * stage.optim.accumulate) if is_graphed else model
+    return runtime.wrap(module), Optimizer(model, lr_groups, stage.optim, runtime)
 
 
 def run_epoch(

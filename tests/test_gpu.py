@@ -12,6 +12,7 @@ from podium.models.build import ModelOptions, build_model
 from podium.models.recipes import fit_size
 from podium.models.registry import find_arch
 from podium.utils.distributed import Runtime
+from podium.utils.training.graphs import Graphed
 from podium.utils.training.optim import Optimizer
 from tests.helpers import (
     TINY_CNN,
@@ -23,6 +24,7 @@ from tests.helpers import (
     read_json,
     start,
     train,
+    weights,
 )
 from tests.test_detect import CATNET, DENSE, SHARED, train_detector
 from tests.test_resume import run_with_signals
@@ -114,6 +116,35 @@ def test_a_stopped_run_resumes_and_predicts_as_a_cpu_does(photos, tmp_path, monk
     np.testing.assert_allclose(on_gpu.probabilities, on_cpu.probabilities, atol=0.05)
 
 
+@pytest.mark.parametrize(
+    "flags", ["--dropout 0.3 --accumulate 2", "--head mlp --resize-from 0.5 --batch-size 2"]
+)
+def test_replayed_graphs_train_as_plain_passes_do(photos, tmp_path, monkeypatch, flags):
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    flags = *ON_GPU, "--batch-size", 3, "--optimizer", "sgd", "--best-by", "last", *flags.split()
+    plain = weights(train(photos, tmp_path / "plain", *flags))
+    assert not replays
+    graphed = weights(train(photos, tmp_path / "graphed", *flags, "--cuda-graphs"))
+    torch.testing.assert_close(graphed, plain)
+    assert len(replays) > 40
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda x: float(x.detach().max()), lambda _: float(torch.rand(()))]
+)
+def test_a_network_that_asks_the_host_is_not_recorded(scale):
+    class Asking(torch.nn.Linear):
+        def forward(self, x, start):
+            return super().forward(x) * scale(x)
+
+    graphed = Graphed(Asking(2, 2).cuda(), warm_up=2)
+    for _ in range(4):
+        graphed(torch.rand(3, 2, device="cuda"), start=0).sum().backward()
+    assert graphed.recording is None
+
+
 def test_a_compiled_step_learns(photos, tmp_path):
     run = train(photos, tmp_path, *ON_GPU, "--compile")
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
@@ -121,6 +152,7 @@ def test_a_compiled_step_learns(photos, tmp_path):
 
 def test_torchrun_trains_on_every_gpu_and_a_cpu_opens_the_run(photos, pretrained, tmp_path):
     flags = "--data", photos, *TINY_CNN, *ON_GPU, *pretrained, "--head-epochs", 2, "--batch-size", 2
+    flags += ("--cuda-graphs",)
     finish(start(*flags, "--output-dir", tmp_path, ranks=torch.cuda.device_count()))
     assert (
         cli(

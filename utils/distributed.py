@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .devices import DeviceName, find_device, half_precision
-from .errors import UserError
+from .errors import UserError, require
 from .options import Options, option
 
 Result = TypeVar("Result")
@@ -39,6 +39,7 @@ class DeviceOptions(Options):
         None, "mixed precision (default: on for cuda and CPUs with bf16, but not for a float32 run)"
     )
     compile: bool = option(False, "train through torch.compile, which only long runs repay")
+    cuda_graphs: bool = option(False, "on a GPU, record the training passes once and replay them")
     checkpoint_activations: bool = option(
         False, "train in less memory, by running each layer group again for its gradients"
     )
@@ -55,6 +56,7 @@ class Runtime:
     world_size: int = 1
     compile: bool = False
     recompute: bool = False
+    cuda_graphs: bool = False
     verbose: bool = True
     amp_is_typed: bool = False
     groups: dict[str, dist.ProcessGroup] = field(default_factory=dict, compare=False)  # if joined
@@ -227,7 +229,13 @@ def local_runtime(options: DeviceOptions, local_rank: int = 0, ranks: int = 1) -
     half, is_faster = half_precision(device)
     amp = half if (options.amp if is_typed else is_faster) else None
     runtime = Runtime(device, amp, local_rank=local_rank, amp_is_typed=is_typed)
-    return replace(runtime, compile=options.compile, recompute=options.checkpoint_activations)
+    compile, recompute = options.compile, options.checkpoint_activations
+    graphs = device.type == "cuda" and options.cuda_graphs
+    require(
+        not (graphs and (compile or recompute)),
+        "--cuda-graphs does not go with --compile or --checkpoint-activations",
+    )
+    return replace(runtime, compile=compile, recompute=recompute, cuda_graphs=graphs)
 
 
 def _join(device: torch.device) -> None:
