@@ -10,6 +10,7 @@ from ...utils.errors import UserError, require
 from .layouts import Layout, Tree, image_fault, spelling
 from .names import composed
 from .objects import Box, Entry, around, number
+from .tables import read_text
 
 
 def coco_files(tree: Tree) -> list[Path]:
@@ -26,12 +27,12 @@ def is_coco(path: Path) -> bool:
     return b'"file_name"' in raw and (b'"bbox"' in raw or b'"segmentation"' in raw)
 
 
-def load_coco(path: Path) -> dict[str, Any]:
+def load_coco(path: Path, encoding: str | None = None) -> dict[str, Any]:
     """The file's content, with the keys that are needed checked."""
     try:
-        content = json.loads(path.read_bytes())
+        content = _parse(path, encoding)
     except ValueError as error:
-        raise UserError(f"{path} cannot be read as JSON in UTF-8: {error}") from error
+        raise UserError(f"{path} cannot be read as JSON: {error}") from error
     require(isinstance(content, dict) and "images" in content, f"{path} is not COCO: no 'images'")
     needed = {
         "images": ("id", "file_name"),
@@ -48,6 +49,13 @@ def load_coco(path: Path) -> dict[str, Any]:
         ids = [str(item["id"]) for item in items if "id" in keys]
         require(len(set(ids)) == len(ids), f"{path} gives two of its '{section}' the same id")
     return content
+
+
+def _parse(path: Path, encoding: str | None) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except UnicodeDecodeError:
+        return json.loads(read_text(path, encoding))
 
 
 def category_ids(content: dict[str, Any]) -> dict[str, Any]:
@@ -71,12 +79,12 @@ def find_coco(paths: list[Path], tree: Tree, images: Tree) -> Layout:
         names = folders
     layout = Layout({}, images.images)
     for name, path in zip(names, paths, strict=True):
-        layout.splits[name] = partial(_read, path, images, layout.class_ids)
+        layout.splits[name] = partial(_read, path, tree.encoding, images, layout.class_ids)
     return layout
 
 
-def _read(path: Path, images: Tree, class_ids: dict[str, int]) -> list[Entry]:
-    content = load_coco(path)
+def _read(path: Path, encoding: str | None, images: Tree, class_ids: dict[str, int]) -> list[Entry]:
+    content = load_coco(path, encoding)
     for name, value in category_ids(content).items():
         class_ids.setdefault(name, value)  # The training split is read first.
     # Ids are compared as text, since converters mix 7 and "7".

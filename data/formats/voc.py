@@ -8,11 +8,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ...utils.errors import require, some_of
+from ...utils.errors import UserError, require, some_of
 from .layouts import Layout, Tree, by_role, image_fault, read_lines, spelling
 from .names import NameIndex, has_image_suffix
 from .objects import Box, Entry, around, centred, number
 from .roles import role_in
+from .tables import read_text
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SECOND_COLUMN = re.compile(r"\s+(1|0|-1)$")  # of a class's list: present, difficult, absent
@@ -114,8 +115,8 @@ class _Files:
     def read(self, path: Path) -> Entry:
         name = self.tree.name(path.with_suffix(""))
         try:
-            annotation = ElementTree.parse(path).getroot()
-        except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+            annotation = _parse(path, self.tree.encoding)
+        except (ElementTree.ParseError, OSError, ValueError, LookupError, UserError) as error:
             return Entry(name, path, str(path), fault=f"{path} cannot be read as XML: {error}")
         if annotation.tag != "annotation":
             return Entry(name, path, str(path), fault=f"{path} is not a VOC <annotation>")
@@ -146,6 +147,13 @@ class _Files:
         if path.parent in self._beside_images:  # A namesake in another folder is another image.
             return [image for image in found if image.parent == path.parent]
         return found
+
+
+def _parse(path: Path, encoding: str | None) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, ValueError):  # Expat guesses no encoding, and lacks GBK's kind.
+        return ElementTree.fromstring(read_text(path, encoding))
 
 
 def _read_box(element: ElementTree.Element, where: str) -> Box:

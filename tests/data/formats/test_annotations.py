@@ -249,6 +249,18 @@ def test_files_as_other_systems_save_them(tmp_path):
     assert found.class_ids == {"dog": 0, "caf\u00e9": 1}
 
 
+@pytest.mark.parametrize("suffix", ["xml", "json"])
+@pytest.mark.parametrize(
+    ("name", "encoding", "typed"), [("café", "cp1252", None), ("猫咪", "gbk", "gbk")]
+)
+def test_xml_and_json_in_other_encodings(tmp_path, suffix, name, encoding, typed):
+    voc(tmp_path, "{}/{}.jpg", "{}/{}.xml") if suffix == "xml" else coco(tmp_path)
+    for path in tmp_path.rglob(f"*.{suffix}"):
+        path.write_text(re.sub(r"\bcat\b", name, path.read_text()), encoding)
+    found = read(tmp_path, encoding=typed)
+    assert set(found.classes) == {name, "dog"} and not found.unreadable
+
+
 def test_a_yaml_file_may_hold_only_names_and_nameless_classes_are_announced(tmp_path):
     assert as_truth(read(yolo(tmp_path, data_yaml="names: [dog, cat]"))) == TRUTH
     found = read(yolo(tmp_path, data_yaml=""))
