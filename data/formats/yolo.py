@@ -50,7 +50,8 @@ def find_yolo(tree: Tree, settings: Path | None) -> Layout:
     config = _read_yaml(settings, tree.encoding) if settings else {}
     names = _class_names(config, settings, tree)
     labels = _Labels(tree, names, keypoints="kpt_shape" in config)
-    layout = Layout({}, tree.images, {composed(name): k for k, name in names.items()}, labels.notes)
+    layout = Layout({}, tree.images, labels.class_ids, labels.notes)
+    layout.class_ids.update({composed(name): k for k, name in names.items()})
     if not names:
         layout.notes.append("no data.yaml or classes.txt names the classes, so numbers stand in")
     given = {role_in(key): value for key, value in config.items() if key.lower() in _SPLIT_KEYS}
@@ -141,6 +142,7 @@ class _Labels:
     names: dict[int, str]
     keypoints: bool  # They follow the box on each line.
     notes: list[str] = field(default_factory=list)
+    class_ids: dict[str, int] = field(default_factory=dict)  # Nameless ones join as they are read.
 
     def read_places(self, places: list[Path]) -> list[Entry]:
         """Each place is a folder of images, or a text file that lists them."""
@@ -202,4 +204,6 @@ class _Labels:
         if not index.is_integer() or index < 0 or (self.names and index not in self.names):
             known = f"has no name; the numbers are {some_of(sorted(self.names), 8)}"
             return Box(where, fault=f"the class {cells[0]} {known if self.names else 'is not one'}")
+        if not self.names:
+            self.class_ids[str(int(index))] = int(index)
         return Box(where, self.names.get(int(index), str(int(index))), corners)

@@ -265,6 +265,7 @@ def test_a_yaml_file_may_hold_only_names_and_nameless_classes_are_announced(tmp_
     assert as_truth(read(yolo(tmp_path, data_yaml="names: [dog, cat]"))) == TRUTH
     found = read(yolo(tmp_path, data_yaml=""))
     assert found.classes == ("0", "1") and "numbers stand in" in found.notes[0]
+    assert found.class_ids == {"0": 0, "1": 1}  # or `detect --yolo` would put "10" before "2"
 
 
 def test_links_and_roundabout_paths(tmp_path):
