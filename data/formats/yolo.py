@@ -20,6 +20,7 @@ NAME_FILES = re.compile(r"(classes|labels)\.txt|.*\.(names|labels)", re.IGNORECA
 _LINE = re.compile(rb"\W*\d+(\.0*)?([ \t,]+[-+.\de]+){4}", re.IGNORECASE)
 _KEY = re.compile(rb"(?:^|[\r\n])\W*(\w+)\W?\s*:")
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_ROBOFLOW = re.compile(r"\.\./(train|valid|test)/images")  # It means those beside the file.
 _NOTHING = ("", "~", "null", "None")
 
 
@@ -123,6 +124,7 @@ def _locate(value: str, base: str, home: Path) -> Path | None:
     # Without its "train", train/images could turn into the images of every split.
     endings = [ending for ending in endings if role_in(value) in (None, role_in(ending))]
     for places in (
+        [home / value[3:]] if not base and _ROBOFLOW.fullmatch(value) else [],
         [home / base / value],
         [home / value],
         *([home / ending] for ending in endings),

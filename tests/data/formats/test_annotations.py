@@ -268,6 +268,12 @@ def test_a_yaml_file_may_hold_only_names_and_nameless_classes_are_announced(tmp_
     assert found.class_ids == {"0": 0, "1": 1}  # or `detect --yolo` would put "10" before "2"
 
 
+def test_roboflows_paths_do_not_lead_to_a_set_in_the_folder_above(tmp_path):
+    put(tmp_path / "train/images/other.jpg")
+    put(tmp_path / "train/labels/other.txt", "0 .5 .5 .2 .2")
+    assert as_truth(read(yolo(tmp_path / "pets", data_yaml=data_yaml("../{}/images")))) == TRUTH
+
+
 def test_links_and_roundabout_paths(tmp_path):
     data = yolo(tmp_path / "pets", data_yaml=data_yaml())
     (data / "train/up").symlink_to(data)
