@@ -104,6 +104,7 @@ def _read(path: Path, encoding: str | None, images: Tree, class_ids: dict[str, i
                 source,
                 boxes.pop(str(image["id"]), []),
                 stated=(round(number(image.get("height"))), round(number(image.get("width")))),
+                crowds=True,
                 fault=image_fault(found, f"{name} in {images.root} (see --image-dir)", source),
             )
         )

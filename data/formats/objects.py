@@ -25,6 +25,7 @@ class Objects:
     names: np.ndarray  # [M] str
     difficult: np.ndarray  # [M] bool: VOC's difficult objects and COCO's crowds
     size: Size = (1, 1)  # of the upright image, in pixels
+    crowds: bool = False  # whether the difficult ones are crowds
 
     def named(self, *names: str) -> "Objects":
         rows = np.isin(self.names, names)
@@ -43,6 +44,7 @@ def ground_truth(objects: Sequence[Objects], classes: Sequence[str]) -> GroundTr
         np.concatenate([each.difficult for each in kept]),
         np.array([each.size for each in kept]),
         classes,
+        any(each.crowds for each in kept),
     )
 
 
@@ -68,6 +70,7 @@ class Entry:
     stated: Size = (0, 0)  # the height and width that the annotation states
     units: Units = "pixels"
     first_pixel: int = 0  # VOC counts pixels from 1, and a box includes its last pixel.
+    crowds: bool = False  # whether its difficult boxes are crowds
     fault: str = ""  # why the image or its annotation cannot be used
 
 
@@ -136,6 +139,7 @@ def check_objects(
         np.array([box.name for box in good], str),
         np.array([box.difficult for box in good], bool),
         size,
+        entry.crowds,
     )
     return objects, faults
 

@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from ..box_ops import iou
+from ..box_ops import covered_fraction, iou
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,16 @@ def score_class(
     true_boxes: Sequence[np.ndarray],
     difficult: Sequence[np.ndarray],
     min_iou: float = 0.5,
+    crowds: bool = False,
 ) -> ClassScore:
     """Scores one class's detections against its boxes [M, 4] and flags [M] in each image."""
+    judge = match_among_crowds if crowds else match
     order = np.argsort(-detections.scores, kind="stable")
     outcomes = np.empty(len(detections), np.int8)
     by_image = order[np.argsort(detections.images[order], kind="stable")]
     images, starts = np.unique(detections.images[by_image], return_index=True)
     for image, rows in zip(images, np.split(by_image, starts)[1:], strict=True):
-        outcomes[rows] = match(detections.boxes[rows], true_boxes[image], difficult[image], min_iou)
+        outcomes[rows] = judge(detections.boxes[rows], true_boxes[image], difficult[image], min_iou)
 
     counted = order[outcomes[order] != Outcome.IGNORED]
     hits = np.cumsum(outcomes[counted] == Outcome.TRUE)
@@ -131,4 +133,14 @@ def match(
     _, first_hits = np.unique(nearest[hits], return_index=True)
     outcomes[hits[first_hits]] = Outcome.TRUE
     outcomes[hits[difficult[nearest[hits]].astype(bool)]] = Outcome.IGNORED
+    return outcomes
+
+
+def match_among_crowds(
+    boxes: np.ndarray, true_boxes: np.ndarray, crowds: np.ndarray, min_iou: float
+) -> np.ndarray:
+    """A crowd excuses the boxes that lie inside it and hit nothing, however small they are."""
+    outcomes = match(boxes, true_boxes[~crowds], crowds[~crowds], min_iou)
+    inside = covered_fraction(torch.tensor(boxes), torch.tensor(true_boxes[crowds])).numpy()
+    outcomes[(inside >= min_iou).any(axis=1) & (outcomes == Outcome.FALSE)] = Outcome.IGNORED
     return outcomes

@@ -28,6 +28,7 @@ class GroundTruth:
     difficult: np.ndarray  # [M] bool. COCO's scores treat these as crowds.
     sizes: np.ndarray  # [I, 2] each image's height and width
     names: Sequence[str]  # of the classes
+    crowds: bool = False  # whether VOC's scores should do so too
 
 
 def voc_scores(found: Detections, truth: GroundTruth) -> dict[str, ClassScore]:
@@ -37,7 +38,8 @@ def voc_scores(found: Detections, truth: GroundTruth) -> dict[str, ClassScore]:
         rows = truth.classes == index
         edges = np.searchsorted(truth.images[rows], np.arange(1, len(truth.sizes)))
         boxes, difficult = (np.split(a[rows], edges) for a in (truth.boxes, truth.difficult))
-        scores[name] = score_class(found[found.classes == index], boxes, difficult)
+        mine = found[found.classes == index]
+        scores[name] = score_class(mine, boxes, difficult, crowds=truth.crowds)
     return scores
 
 

@@ -297,7 +297,7 @@ def test_coco_crowds_polygons_and_ids_as_text(tmp_path):
     found = read(edit_coco(tmp_path, lambda content: content["annotations"].extend(more)))
     boxes = [("cat", 10, 5, 30, 15), ("dog", 0, 0, 8, 8)]
     assert as_truth(found) == {"train": TRUTH["train"] | {"b": boxes}}
-    assert found.objects[1].difficult.tolist() == [False, True]
+    assert found.objects[1].difficult.tolist() == [False, True] and found.objects[1].crowds
 
 
 @pytest.mark.parametrize(

@@ -85,3 +85,14 @@ def test_scores_of_perfect_and_of_no_detections():
         means = dict.fromkeys(keys, value)
         assert detection_scores(detections, truth) == means | {"classes": {"cat": means}}
     assert detection_scores(found[:0], ground_truth([pets], ["fox"])) == {"classes": {"fox": {}}}
+
+
+@pytest.mark.parametrize(("crowds", "ap50"), [(True, 2 / 3), (False, 2 / 5)])
+def test_a_box_inside_a_crowd_is_no_false_alarm_but_one_inside_a_difficult_object_is(crowds, ap50):
+    boxes = np.float32([[0, 0, 0.5, 1], [0.1, 0.1, 0.2, 0.2], [0.8, 0.8, 0.9, 0.9]])
+    people = Objects(boxes, np.array(["person"] * 3), np.arange(3) == 0, (100, 100), crowds)
+    members, stray = [[0.1, 0.5, 0.2, 0.6], [0.3, 0.5, 0.4, 0.6]], [0.6, 0.1, 0.7, 0.2]
+    guesses = np.float32([*members, stray, *boxes[1:]])
+    found = Detections(np.zeros(5, int), np.zeros(5, int), np.linspace(0.9, 0.5, 5), guesses)
+    scores = detection_scores(found, ground_truth([people], ["person"]))
+    assert (scores["ap50"], scores["map50"]) == pytest.approx((ap50, 2 / 3))
