@@ -5,6 +5,7 @@ torch's `make_graphed_callables` cannot record once DDP holds the model, and the
 hands out are overwritten by the next pass, which breaks accumulation.
 """
 
+import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ class Recording:
         leaves = {name: p.detach().requires_grad_() for name, p in trained.items()}
         self.inputs = tuple(x.clone() for x in inputs)
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        gc.collect()  # An older graph that was collected during the recording would end it.
         # NCCL's watchdog and the readers' threads may go on using CUDA meanwhile.
         record = partial(torch.cuda.graph, capture_error_mode="thread_local")
         with record(self.forward):
