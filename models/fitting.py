@@ -1,5 +1,6 @@
 """Finds how many images of a batch fit in a GPU's memory at once, by trying."""
 
+import gc
 import math
 
 import numpy as np
@@ -12,7 +13,7 @@ from .network import Network
 
 TRIED_ON = ("cuda",)  # Other devices swap, or end the process, and raise nothing.
 FEWEST_IMAGES = 2  # which BatchNorm needs
-SPARE_FRACTION = 0.08  # of the card, for fragmentation, NCCL's buffers and the augmentation
+SPARE_FRACTION = 0.08  # of free memory, for fragmentation, NCCL's buffers and the augmentation
 # torch's words, and those of cuBLAS and cuDNN when they get no workspace.
 OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "unable to find an engine")
 
@@ -25,6 +26,8 @@ def fit_to_memory(model: Network, stage: Stage, loader: Loader, earlier: int = 0
     runtime = loader.runtime
     if runtime.device.type not in TRIED_ON:
         return earlier
+    gc.collect()  # An earlier stage's DDP wrapper is in a cycle, and may still hold its memory.
+    torch.cuda.empty_cache()
     size = earlier or loader.batch_size
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     while size and not _fits(model, stage, loader, size):
@@ -80,5 +83,7 @@ def _needed_later(model: Network, stage: Stage, loader: Loader) -> int:
     # Two moments, the earlier passes' gradients and DDP's buckets; and the averaged weights.
     needed = 4 * trained + (weights if stage.optim.ema else 0)
     if (device := loader.runtime.device).type == "cuda":
-        needed += int(SPARE_FRACTION * torch.cuda.get_device_properties(device).total_memory)
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+        needed += int(SPARE_FRACTION * min(free, allowed))
     return needed

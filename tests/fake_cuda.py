@@ -5,7 +5,6 @@ Work on the CPU stays real. Mixing the two devices raises, as it does on a card.
 
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -90,7 +89,7 @@ def fake_card():
             "set_device": lambda _: None,
             "is_bf16_supported": lambda **_: True,
             "get_device_name": lambda _: "fake card",
-            "get_device_properties": lambda _: SimpleNamespace(total_memory=MEMORY),
+            "get_per_process_memory_fraction": lambda _: 1.0,
             "mem_get_info": lambda _: (MEMORY, MEMORY),
             "manual_seed": lambda _: None,
             "get_rng_state": lambda *_: None,

@@ -9,7 +9,7 @@ import torch
 from podium.models.build import ModelOptions, build_model
 from podium.utils.training.meter import Meter
 from tests.fake_cuda import fake_card
-from tests.helpers import TINY_CNN, cli, make_voc
+from tests.helpers import TINY_CNN, cli, history, make_voc, read_json
 from tests.test_detect import CATNET, DENSE, SHARED
 
 pytestmark = [
@@ -73,9 +73,14 @@ def test_train(photos, steps, flags, most):
     steps("--data", photos, *TINY_CNN, "--epochs", 1, "--batch-size", 11, *flags.split(), most=most)
 
 
-def test_the_default_recipe(photos, dinov2, steps):
-    flags = "--image-size", 28, "--epochs", 1, "--effort", "quick", "--token-merge", 0.6
-    steps("--data", photos, *flags, most=200)
+@pytest.mark.parametrize(
+    ("flags", "effort", "most"),
+    [("", "standard", 600), ("--effort quick --token-merge 0.6", "quick", 200)],
+)
+def test_the_default_recipes(photos, dinov2, steps, flags, effort, most):
+    run = steps("--data", photos, "--image-size", 42, "--epochs", 1, *flags.split(), most=most)
+    assert read_json(run / "config.json")["options"]["effort"] == effort
+    assert [record["stage"] for record in history(run)] == ["main", "probe"]
 
 
 @pytest.mark.parametrize(
@@ -105,6 +110,25 @@ def test_the_commands_that_do_not_train(photos, trained, card, tmp_path):
         assert cli(*arguments, *CUDA) == 0 and card.launches["convolution"]
 
 
+def test_inspect_probes_on_the_card(photos, dinov2, card, tmp_path):
+    assert cli("inspect", "--data", photos, *CUDA, "--output-dir", tmp_path / "page") == 0
+    assert card.launches["convolution"]
+
+
+def test_a_busy_large_card_still_takes_a_small_network(photos, card, tmp_path, monkeypatch):
+    free, empty = 2 * GIB, torch.empty
+
+    def limited(*size, **options):
+        if (tensor := empty(*size, **options)).nbytes > free:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return tensor
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 80 * GIB))
+    monkeypatch.setattr(torch, "empty", limited)
+    flags = *TINY_CNN, *CUDA, "--epochs", 1, "--batch-size", 48, "--val-share", 0
+    assert cli("--data", photos, *flags, "--output-dir", tmp_path / "run") == 0
+
+
 def test_every_pass_of_an_epoch_has_one_shape(photos, card, tmp_path):
     shapes = Counter()
 
@@ -112,24 +136,9 @@ def test_every_pass_of_an_epoch_has_one_shape(photos, card, tmp_path):
         if layer.training and getattr(layer, "in_channels", 0) == 3:
             shapes[len(inputs[0])] += 1
 
+    flags = *TINY_CNN, *CUDA, "--epochs", 1, "--val-share", 0, "--batch-size", 10
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        assert (
-            cli(
-                "--data",
-                photos,
-                *TINY_CNN,
-                *CUDA,
-                "--epochs",
-                1,
-                "--val-share",
-                0,
-                "--batch-size",
-                10,
-                "--output-dir",
-                tmp_path / "run",
-            )
-            == 0
-        )
+        assert cli("--data", photos, *flags, "--output-dir", tmp_path / "run") == 0
     assert shapes == {10: 1 + 5}  # the trial, and 48 images in five steps
 
 
