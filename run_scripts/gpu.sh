@@ -9,7 +9,7 @@ cd "$ROOT"
 sys.tracebacklimit = 0
 devices.find_device("cuda")'
 status=0
-"$PYTHON" -m pytest -m gpu --durations 5 "$@" || status=$?
+"$PYTHON" -m pytest -m gpu --continue-on-collection-errors --durations 5 "$@" || status=$?
 "$PYTHON" -m tests.benchmarks --rows quick --device cuda --weights none
 echo "took $SECONDS s"
 exit $status

@@ -5,9 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import podium
 from podium.data.loader import DeviceArray
+from podium.models.backbones.base import rename
 from podium.models.build import ModelOptions, build_model
 from podium.models.recipes import fit_size
 from podium.models.registry import find_arch
@@ -40,6 +42,25 @@ FAMILIES = (
 )
 
 
+@pytest.fixture(scope="module")
+def random_dinov2(tmp_path_factory):
+    """Flags that get the recipes for a pretrained DINOv2, with nothing to download."""
+    path = tmp_path_factory.mktemp("weights") / "dinov2.safetensors"
+    torch.manual_seed(0)
+    state = find_arch("dinov2_small").builder().layers().state_dict()
+    state = rename(state, {r"^block12\.norm\.": "norm.", r"\.block\.": "."})
+    save_file(state, path)
+    return "--weights", path, "--image-size", 56, "--epochs", 5, "--val-share", 0.25
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gains an item whenever a CUDA graph is replayed."""
+    replay, calls = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(replay(graph)))
+    return calls
+
+
 @pytest.mark.parametrize("bf16", [True, False])
 def test_amp_learns_without_waiting_for_the_device(photos, tmp_path, monkeypatch, bf16):
     begin, step = Optimizer.begin, Optimizer.step
@@ -62,6 +83,19 @@ def test_amp_learns_without_waiting_for_the_device(photos, tmp_path, monkeypatch
     assert read_json(run / "summary.json")["val"]["accuracy"] > 0.9
 
 
+def test_the_default_recipe_learns_under_torchrun(photos, random_dinov2, tmp_path):
+    flags = "--data", photos, *random_dinov2, "--output-dir", tmp_path
+    assert "effort standard" in finish(start(*flags, ranks=torch.cuda.device_count()))
+    assert [record["stage"] for record in history(tmp_path)][-2:] == ["main", "probe"]
+    assert read_json(tmp_path / "summary.json")["val"]["accuracy"] > 0.9
+
+
+def test_merged_tokens_learn_from_cached_features(photos, random_dinov2, tmp_path, replays):
+    flags = "--effort", "quick", "--token-merge", 0.5, "--cuda-graphs", "--output-dir", tmp_path
+    assert cli("--data", photos, *random_dinov2, *flags) == 0 and replays
+    assert read_json(tmp_path / "summary.json")["val"]["accuracy"] > 0.9
+
+
 def test_the_default_network_learns_through_its_class_token(photos, tmp_path):
     flags = "--arch", "dinov2_small", "--weights", "none", "--head", "token", "--patch-drop", 0.5
     run = train(photos, tmp_path, *ON_GPU, *flags, "--settle-epochs", 2, "--lr", 1e-4)
@@ -69,8 +103,9 @@ def test_the_default_network_learns_through_its_class_token(photos, tmp_path):
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
-def test_cuda_gives_the_cpus_gradients(arch):
+def test_cuda_gives_the_cpus_gradients(arch, monkeypatch):
     """In float64 and without dropout, so that any difference is a wrong kernel."""
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # Earlier commands turn it on.
     model, gradients = build_model(ModelOptions(arch, "none"), 3).double().eval(), []
     images = torch.rand(2, 3, *fit_size(find_arch(arch), (84, 84))).double()
     for device in map(torch.device, ("cpu", "cuda")):
@@ -119,9 +154,7 @@ def test_a_stopped_run_resumes_and_predicts_as_a_cpu_does(photos, tmp_path, monk
 @pytest.mark.parametrize(
     "flags", ["--dropout 0.3 --accumulate 2", "--head mlp --resize-from 0.5 --batch-size 2"]
 )
-def test_replayed_graphs_train_as_plain_passes_do(photos, tmp_path, monkeypatch, flags):
-    replay, replays = torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+def test_replayed_graphs_train_as_plain_passes_do(photos, tmp_path, monkeypatch, replays, flags):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     flags = *ON_GPU, "--batch-size", 3, "--optimizer", "sgd", "--best-by", "last", *flags.split()
     plain = weights(train(photos, tmp_path / "plain", *flags))
@@ -175,10 +208,16 @@ def test_a_resident_store_reads_as_the_map_does(dtype):
 
 @pytest.mark.parametrize(
     "flags",
-    [(*DENSE, "--epochs", 24), (*SHARED, "--epochs", 14), (*CATNET, "--epochs", 3, "--lr", 5e-4)],
+    [
+        (*DENSE, "--epochs", 24),
+        (*DENSE, "--epochs", 24, "--cuda-graphs"),
+        (*SHARED, "--epochs", 14),
+        (*CATNET, "--epochs", 3, "--lr", 5e-4, "--augment-crops"),
+    ],
 )
-def test_detectors_learn(voc, tmp_path, flags):
-    run = train_detector(voc, tmp_path, *flags, "--classes", "box", "--device", "cuda")
+def test_detectors_learn(voc, tmp_path, replays, flags):
+    run = train_detector(voc, tmp_path, *flags, "--classes", "box", "--device", "cuda", "--amp")
+    assert bool(replays) == ("--cuda-graphs" in flags)
     assert read_json(run / "summary.json")["test"]["ap50"] > 0.5
     assert cli("detect", run, "--data", voc / "JPEGImages", "--output-dir", run / "found") == 0
     assert read_csv(run / "found/detections.csv")

@@ -66,18 +66,20 @@ def epoch_rates(run):
     return [json.loads(line)["images_per_second"] for line in lines]
 
 
-def compare_own_step(bench, arch, plan):
-    run = bench.scratch / f"{arch}-own-step"
+def compare_own_step(bench, arch, plan, *flags):
+    name = " ".join([arch, *flags])
+    run = bench.scratch / f"{name} own step"
     module(
         "own_step",
         *("--data", bench.ships("train", plan["images"] // 5), "--val-share", 0, "--arch", arch),
         *("--image-size", plan["size"], "--epochs", 9, "--batch-size", BATCH_SIZE),
         *("--weights", bench.weights, "--device", bench.device, "--output-dir", run),
         *SHIPS_AUGMENTATION.split(),
+        *flags,
     )
     files, ready = (median(epoch_rates(run)[first::2]) for first in (1, 2))
     report(
-        f"train {arch}, own step", f"{files:.1f} images/s", f"{ready:.1f} images/s", files / ready
+        f"train {name}, own step", f"{files:.1f} images/s", f"{ready:.1f} images/s", files / ready
     )
 
 
@@ -140,3 +142,4 @@ def quick(bench):
     compare_prediction(bench, run, bench.ships("held", PREDICTED, QUICK["images"]), QUICK["tta"])
     for arch in ("resnet50", "pnasnet5large"):
         compare_own_step(bench, arch, QUICK)
+    compare_own_step(bench, "resnet50", QUICK, "--cuda-graphs")
