@@ -152,7 +152,11 @@ def test_a_stopped_run_resumes_and_predicts_as_a_cpu_does(photos, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "flags", ["--dropout 0.3 --accumulate 2", "--head mlp --resize-from 0.5 --batch-size 2"]
+    "flags",
+    [
+        "--dropout 0.3 --accumulate 2",
+        "--head mlp --resize-from 0.5 --batch-size 2 --lr 1e-3 --clip 1",
+    ],
 )
 def test_replayed_graphs_train_as_plain_passes_do(photos, tmp_path, monkeypatch, replays, flags):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
