@@ -16,7 +16,8 @@ class Budget:
     epochs: tuple[int, int]  # the fewest and the most
     sides: tuple[int, int]  # what large photos get, in the largest sets and in the smallest
     enlarged: float  # Smaller photos are enlarged this much even in the largest sets.
-    tuned: float  # the fraction of the blocks that is trained
+    tuned: int  # last blocks
+    lr_scale: float  # of the architecture's lr. Under layer decay, the last block gets more.
     options: dict[str, Any]
 
 
@@ -28,7 +29,8 @@ BUDGETS: dict[Effort, Budget] = {
         epochs=(2, 10),
         sides=(172, 224),
         enlarged=1,
-        tuned=1 / 4,
+        tuned=3,
+        lr_scale=1,
         options={"augment": "none", "patch_drop": 0.6},
     ),
     "standard": Budget(
@@ -38,17 +40,19 @@ BUDGETS: dict[Effort, Budget] = {
         epochs=(4, 15),
         sides=(224, 224),
         enlarged=1,
-        tuned=1 / 2,
+        tuned=6,
+        lr_scale=4 / 3,
         options={"augment": "light", "flip": 0.0, "layer_decay": 0.85, "ema": 0.999},
     ),
     "best": Budget(
         arch="dinov2_base",
         pixels_an_epoch=2e8,
-        pixels_in_all=1.4e9,
+        pixels_in_all=1e9,
         epochs=(5, 20),
         sides=(224, 336),
         enlarged=1.12,
-        tuned=1 / 2,
+        tuned=6,
+        lr_scale=4 / 3,
         options={"augment": "light", "patch_drop": 0.5, "layer_decay": 0.85, "ema": 0.999},
     ),
 }

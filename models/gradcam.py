@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .backbones.dinov2 import ClassAndMean
 from .backbones.merging import Merge
 from .network import Network
 
@@ -37,7 +38,11 @@ def coarse_heat(model: Network, images: Tensor, classes: Tensor, exclusive: bool
     # x is a CNN's last map, or the tokens before a transformer's last block: after that block,
     # the patches no longer affect the class token.
     with torch.enable_grad():
-        logits = head(pool(nn.Sequential(*layers)(x.requires_grad_())))
+        tokens = nn.Sequential(*layers)(x.requires_grad_())
+        # A mean gives every patch the same gradient, whatever it shows.
+        if isinstance(pool, ClassAndMean):
+            tokens = torch.cat([tokens[:, :1], tokens[:, 1:].detach()], dim=1)
+        logits = head(pool(tokens))
         if exclusive:
             logits = torch.cat([-logits, logits], dim=1) if logits.shape[1] == 1 else logits
             logits = logits - logits.mean(1, keepdim=True)

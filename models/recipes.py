@@ -34,7 +34,7 @@ SMALL_SET, MANY_CLASSES = 1200, 20
 LARGE_EPOCH = 1.2e8  # pixels. With more, a head learns enough while the blocks are tuned.
 MOST_PROBED = 100_000  # images
 FEWEST_TO_SPARE = 10  # images a class. With fewer, validation takes too many to do without.
-MERGED_PATCHES, MOST_MERGED, MERGED_PATCH_DROP = 75, 0.5, 0.3
+MERGED_PATCHES, MOST_MERGED, MERGED_PATCH_DROP = 75, 0.5, 0.4
 FEW_IMAGES = 40  # A class with this many gets its odds doubled, under a metric for rare classes.
 FEWEST_TO_CHOOSE = 5  # validation images of each class
 LOPSIDED = 5  # times as many images in the largest class as in the smallest
@@ -135,9 +135,11 @@ def default_recipe(typed: Typed, data: Amount) -> dict[str, Any]:
     if not has_weights(model):
         return recipe | {"lr": arch.scratch_lr * _lr_factor(typed)}
     is_torchvision_tag = chosen_weights(model).isupper() and not arch.weights.isupper()
-    lr = train.lr or (Arch.lr if is_torchvision_tag else arch.lr) * _lr_factor(typed)
+    tunes_last_blocks = _tunes_last_blocks(model, data.bands)
+    scale = _lr_factor(typed) * (BUDGETS[effort].lr_scale if tunes_last_blocks else 1)
+    lr = train.lr or (Arch.lr if is_torchvision_tag else arch.lr) * scale
     rates = {"lr": lr, "head_boost": max(1.0, least_head_lr(typed, data.bands) / lr)}
-    if not _tunes_last_blocks(model, data.bands):
+    if not tunes_last_blocks:
         return recipe | rates
     # Validation is small, and often picks an epoch by chance. So it picks only for a typed metric,
     # and not if that metric would jump with each image of a rare class.
@@ -152,7 +154,7 @@ def _tuning(typed: Typed, data: Amount, ending: dict[str, Any]) -> dict[str, Any
     effort = RunOptions.of(typed).effort
     budget, blocks = BUDGETS[effort], find_arch(ModelOptions.of(typed).arch).blocks
     epochs = np.clip(round(budget.pixels_in_all / data.pixels), *budget.epochs)
-    freeze = 1 + blocks - round(budget.tuned * min(blocks, 12))  # The stem is a group too.
+    freeze = 1 + blocks - budget.tuned  # The stem is a group too.
     recipe = {"epochs": int(epochs), "batch_size": 16, "freeze": freeze} | budget.options
     if data.task == "regression":  # A mirror or a zoom may change a position, a size or a count.
         recipe |= {"augment": "none"}
@@ -165,11 +167,12 @@ def _tuning(typed: Typed, data: Amount, ending: dict[str, Any]) -> dict[str, Any
     if Augmentation.of(_with_preset(recipe | dict(typed))).in_effect() != Augmentation():
         return recipe | {"patch_drop": 0.0}
     patches = data.size[0] * data.size[1] / PATCH**2
-    is_plenty = (
-        data.task == "multiclass" and data.pixels >= LARGE_EPOCH and ending["head"] == "token"
-    )
-    if is_plenty and len(data.counts) <= MANY_CLASSES and patches > MERGED_PATCHES * 1.5:
-        recipe["token_merge"] = round(min(1 - MERGED_PATCHES / patches, MOST_MERGED), 2)
+    has_few_classes = data.task == "multiclass" and len(data.counts) <= MANY_CLASSES
+    if has_few_classes and data.pixels >= LARGE_EPOCH and "probe" not in ending:
+        if patches > 1.5 * MERGED_PATCHES:
+            recipe["token_merge"] = round(min(1 - MERGED_PATCHES / patches, MOST_MERGED), 2)
+        if not typed.keys() & {"epochs", "sampler", "patience"}:
+            recipe |= {"sampler": "hard", "hard_share": 0.5}
     if ModelOptions.of(recipe | dict(typed)).token_merge:  # Merging has left fewer to drop.
         recipe["patch_drop"] = MERGED_PATCH_DROP
     return recipe
@@ -276,7 +279,16 @@ def resolve_task(config: TrainConfig, images: ImageSet) -> Task:
 def describe_recipe(config: TrainConfig) -> str:
     """What the effort and the typed options came to, but for what the stages' lines tell."""
     values, usual = config.values(), TrainConfig.of({}).values()
-    shown = "freeze", "patch_drop", "token_merge", "layer_decay", "label_smoothing", "ema", "probe"
+    shown = (
+        "freeze",
+        "patch_drop",
+        "token_merge",
+        "layer_decay",
+        "label_smoothing",
+        "ema",
+        "sampler",
+        "probe",
+    )
     names = ["arch", "head", "epochs", "batch_size", *(n for n in shown if values[n] != usual[n])]
     flags = " ".join(f"{flag(name)} {values[name]}" for name in names)
     return f"effort {config.run.effort}: {flags}"
@@ -285,7 +297,7 @@ def describe_recipe(config: TrainConfig) -> str:
 def describe_defaults() -> dict[str, str]:
     """For --help: the defaults that depend on the network, the effort and the data."""
     others = TrainConfig.of({}).values()
-    chosen = {"head", "epochs", "freeze", "token_merge", "probe", "settle_epochs"}
+    chosen = {"head", "epochs", "freeze", "token_merge", "probe", "settle_epochs", "sampler"}
     chosen |= {name for budget in BUDGETS.values() for name in budget.options} - {"flip"}
     recipe = default_recipe({}, Amount([50, 50], 100, (224, 224)))
     return {

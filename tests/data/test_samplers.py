@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from podium.data.samplers import balanced, curriculum, plan_steps, top_up
+from podium.data.samplers import balanced, curriculum, hardest, plan_steps, top_up
 
 seeded = settings(derandomize=True, deadline=None)
 class_sizes = st.lists(st.integers(1, 40), min_size=2, max_size=5)
@@ -65,3 +65,11 @@ def test_the_curriculum_widens_from_each_classs_easiest(sizes, done):
     assert counts.tolist() == np.ceil(min(1, 0.5 + done) * np.array(sizes)).tolist()
     assert sorted(draws)[: counts[0]] == list(range(0, 2 * counts[0], 2))
     assert draw(sampler, sizes, done)[1].tolist() == sizes  # nothing is ranked yet
+
+
+def test_hard_draws_everything_once_and_then_the_highest_losses():
+    rows, losses = np.arange(10, 110), np.random.default_rng(0).permutation(120) / 120
+    hard = hardest(0.2)
+    first, later = (hard(rows, done, losses, np.random.default_rng(0)) for done in (0, 0.5))
+    assert sorted(first) == list(rows) and len(set(later)) == 20
+    assert losses[later].min() > losses[np.setdiff1d(rows, later)].max()

@@ -53,3 +53,10 @@ def test_a_tags_heat_does_not_depend_on_the_other_tags():
     weight[1:] *= 50
     torch.testing.assert_close(gradcam(model, images, first, exclusive=False), before)
     assert before.max() == 1 and not torch.allclose(gradcam(model, images, first), before)
+
+
+def test_the_mean_patch_adds_no_heat():
+    model, images = build_model(ModelOptions(weights="none"), 3), torch.rand(1, 3, 28, 42)
+    before = gradcam(model, images, torch.tensor([0]))
+    model.get_parameter("groups.head.out.weight").data[:, 384:] *= 50
+    torch.testing.assert_close(gradcam(model, images, torch.tensor([0])), before)

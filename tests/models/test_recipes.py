@@ -58,6 +58,7 @@ def test_the_recipe_makes_way_for_typed_options():
     assert recipe()["best_by"] == "last" and recipe(patience=3)["best_by"] == "loss"
     assert recipe(epochs=0)["probe"] and recipe(epochs=0, head="mlp")["head_epochs"]
     assert not {"probe"} & {*recipe(head="mlp"), *recipe(settle_epochs=2)}
+    assert recipe([5000] * 2)["sampler"] == "hard" and "sampler" not in recipe([5000] * 2, epochs=9)
     assert recipe(effort="standard")["flip"] == 0
     assert "flip" not in recipe(effort="standard", augment="aerial")
 

@@ -130,7 +130,7 @@ def curve_figure(
 def lr_figure(histories: Sequence[History]) -> Figure:
     figure, axes = _epoch_chart("Learning rate", histories)
     _plot_epochs(axes, histories, "lr", GREEN)
-    lrs = [record["lr"] for history in histories for record in history if record["lr"] > 0]
+    lrs = [record["lr"] for history in histories for record in history if record.get("lr")]
     if lrs and max(lrs) > 100 * min(lrs):
         log_axis(axes.yaxis)
     else:

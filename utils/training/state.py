@@ -82,7 +82,7 @@ class TrainState:
         record: Record = {
             "epoch": len(self.history) + 1,
             "stage": stage.name,
-            "lr": 0.0 if stage.probe else lr,
+            **({} if stage.probe else {"lr": lr}),
             **{f"train_{k}": float(v[finite].double().mean()) for k, v in self.metrics.items()},
             **{f"val_{name}": value for name, value in scores.items()},
             "seconds": round(self.seconds, 3),
