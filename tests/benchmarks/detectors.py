@@ -1,6 +1,6 @@
-"""Seconds an image of `detect`, from files to table, for the default detector and for CatNet.
+"""Seconds an image of `detect`, from files to table, for a detector and, if given, for CatNet.
 
-python -m tests.benchmarks.detectors DETECTOR_RUN CATNET_RUN FOLDER_OF_PHOTOS
+python -m tests.benchmarks.detectors DETECTOR_RUN [CATNET_RUN] FOLDER_OF_PHOTOS
 """
 
 import os
@@ -25,16 +25,12 @@ def seconds_an_image(run, photos, *flags):
         return (time.perf_counter() - start) / len(photos)
 
 
-def main(detector, catnet, folder):
+if __name__ == "__main__":
+    detector, *catnets, folder = sys.argv[1:]
     photos = sorted(Path(folder).glob("*.jpg"))
     ours = seconds_an_image(detector, photos[:100], "--no-pictures")
-    theirs = seconds_an_image(
-        catnet, photos[:8], "--no-pictures", "--search", "thorough", "--proposals", 2000
-    )
-    print(
-        f"default detector {ours:.3f} s, CatNet {theirs:.2f} s: {theirs / ours:.0f} times as fast"
-    )
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(f"{detector}: {ours:.3f} s")
+    for catnet in catnets:
+        flags = "--no-pictures", "--search", "thorough", "--proposals", 2000
+        theirs = seconds_an_image(catnet, photos[:8], *flags)
+        print(f"{catnet}: {theirs:.2f} s, which is {theirs / ours:.0f} times as long")
