@@ -42,7 +42,9 @@ def train_detector(voc, run, *flags):
 
 @pytest.fixture(scope="module")
 def detector(voc, tmp_path_factory):
-    return train_detector(voc, tmp_path_factory.mktemp("detector"), *DENSE, "--epochs", 24)
+    """It is taller than the images, which are thus stored under its size."""
+    flags = "--arch", "tiny_cnn", "--image-size", 96, "--epochs", 14
+    return train_detector(voc, tmp_path_factory.mktemp("detector"), *flags)
 
 
 def test_the_region_detector_learns_and_is_not_exported(voc, tmp_path, fails):

@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
 from ...data.decode import probe
 from ...data.formats.base import Source
+from ...data.transforms.pipeline import resize
 from ...utils.errors import require
 from ...utils.files import atomic_write
+from ...utils.options import Size
 from ...utils.run import Run
 from ..detection.dense.detector import DenseDetector
 from ..detection.stored import Detected, StoredDetector
@@ -23,6 +26,17 @@ OUTPUT = (
 LEAST_CHECKED = 3  # of each image's best boxes, even if they are under the threshold
 
 
+class Resized(nn.Module):
+    """A network that takes images of any size. Small ones are stored under its own size."""
+
+    def __init__(self, network: nn.Module, size: Size) -> None:
+        super().__init__()
+        self.network, self.size = network, size
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(resize(images, self.size))
+
+
 def export_detector(run: Run, path: Path, source: Source, int8: bool) -> str:
     """Returns the verdict of the check on `source`. A file that fails it is not left behind."""
     model = StoredDetector(run)
@@ -35,8 +49,9 @@ def export_detector(run: Run, path: Path, source: Source, int8: bool) -> str:
     metadata = {"task": "detection", "classes": model.classes, "threshold": model.threshold}
     metadata |= {"output": OUTPUT} | input_metadata(run.config)
     expected = model.predict(source.paths, threshold=0)
+    module = Resized(model.module, model.size).eval()
     with atomic_write(path) as draft:
-        export_model(model.module, model.size, metadata, draft, output_name="detections")
+        export_model(module, tuple(metadata["size"]), metadata, draft, output_name="detections")
         return check_boxes(*load_exported(draft), source, expected)
 
 
