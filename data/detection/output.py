@@ -38,7 +38,9 @@ class DetectOptions(Options):
     ids_from: Path | None = option(
         None, "the COCO file whose ids --coco uses (default: the only one under --data)"
     )
-    batch_size: int = option(0, "images a batch (8); for CatNet, crops (16; on a GPU, 128)", 0)
+    batch_size: int = option(
+        0, "images a batch (default: by the device); for CatNet, crops (16; on a GPU, 128)", 0
+    )
     search: Setting | None = option(None, "Selective Search's setting (default: the run's)")
     proposals: int | None = option(None, "how many proposals to use (default: the run's)", 1)
 

@@ -184,13 +184,15 @@ class DenseHead(nn.Module):
 
     def best_cells(self, scores: Tensor) -> Tensor:
         """[B, regions] from [B, cells, classes]. Clear objects must not take every place."""
+        count = len(self.cells) // 4
         if not self.is_first_version:
+            count = min(max(count, self.most_detections), len(self.cells))
             levels = zip(self.levels(scores), self.grids, strict=True)
             peaks = (F.max_pool2d(s.mT.unflatten(2, grid), 3, 1, 1) for s, grid in levels)
             is_peak = scores >= torch.cat([level.flatten(2) for level in peaks], 2).mT
             scores = within_class(torch.where(is_peak, scores, OFF_PEAK * scores))
         most = min(max(CANDIDATES[0], 3 * self.most_detections), CANDIDATES[1])
-        return scores.amax(2).topk(min(len(self.cells) // 4, most)).indices
+        return scores.amax(2).topk(min(count, most)).indices
 
     def refine(
         self, fine: Tensor, regions: Tensor, flips: Tensor | None = None

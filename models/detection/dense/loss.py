@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....utils.box_ops import area, iou, paired_giou, paired_iou, take
+from ....utils.box_ops import area, covered_fraction, iou, paired_giou, paired_iou, take
 from ....utils.options import Size
 from .pyramid import grids
 
@@ -18,6 +18,7 @@ REACH = 3  # An object looks this many cells from its centre, so its cost is the
 LEVEL_SIDES = 2.5, 8  # A level of the pyramid learns objects whose side is this many of its cells.
 GRADED_IOU = 0.3, 0.9  # A region's target rises from 0 to 1 here.
 MATCHED_IOU = 0.4
+IN_CROWD = 0.9  # A region with this much of its area in an ignored box may be one of its members.
 BOX_WEIGHT = 1.5
 LEAST_TARGET = 0.5  # of an object's best cell, or a tiny object would never start to be learned
 MOST_BOOST = 4  # of a rare class, and of an object with few cells
@@ -140,6 +141,8 @@ def region_losses(outputs: Tensor, table: Tensor, weights: Tensor) -> tuple[Tens
         )
         targets = ((quality - GRADED_IOU[0]) / (GRADED_IOU[1] - GRADED_IOU[0])).clamp(0, 1)
         counts = (before * ignored).amax(2) <= overlap.clamp(min=MATCHED_IOU)
+        in_crowd = (covered_fraction(regions, objects) * ignored).amax(2) > IN_CROWD
+        counts &= ~in_crowd | (overlap > MATCHED_IOU)
     each = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
     matches = overlap * (overlap > MATCHED_IOU) * weights[classes[:, 0].gather(1, nearest)]
     return (each @ weights * counts).mean(1), box_loss(boxes, take(objects, nearest), matches)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....utils.options import Size
+from ....utils.training.recompute import recomputed
 from ...network import Network
 from .pyramid import STRIDE
 
@@ -42,7 +43,7 @@ class DenseNetwork(Network):
         """[B, 1 + places, channels]: a summary of the image, and then its map at STRIDE."""
         x, taps = F.interpolate(self.normalise(images), self.backbone_size, mode="bilinear"), []
         for index, group in enumerate(list(self.groups.values())[: self.depth]):
-            x = group(x)
+            x = recomputed(group, x) if self.recompute and group.training else group(x)
             if index in self.taps:
                 taps.append(self.tap(x))
         return torch.cat(taps, 2)

@@ -148,6 +148,10 @@ def test_a_cell_is_background_unless_it_is_on_an_ignored_object():
     assert torch.equal(pulls[:-1, 0] > 0, outside) and pulls[-1, 0] == 0 and not pulls[:, 1:].any()
 
 
+def test_a_region_inside_a_crowd_is_not_background():
+    assert gradients(CELLS, [[0, 0, 1, 1, 0, 1]])[-1, 0] == 0
+
+
 def test_a_box_that_is_far_too_large_is_still_pulled_in():
     growth, target = (
         torch.zeros((), requires_grad=True),
@@ -165,11 +169,13 @@ def test_rare_classes_weigh_more_within_bounds_and_only_if_reported():
 
 
 def test_a_crowd_of_clear_objects_leaves_room_for_a_faint_one(cpu):
-    head = resolve_detector({"arch": "tiny_cnn"}, cpu).build(2, 2, 3, SIZE).groups["head"]
+    typed = {"arch": "tiny_cnn", "max_detections": 150}
+    head = resolve_detector(typed, cpu).build(2, 2, 3, SIZE).groups["head"]
     scores = torch.full((1, len(CELLS), 2), 0.01)
     scores[0, :288, 0] = 0.8 + 0.1 * torch.rand(288)  # more cells than are read again
     scores[0, 350, 0], scores[0, 370, 1] = 0.4, 0.1
-    assert {350, 370} <= set(head.best_cells(scores)[0].tolist())
+    chosen = head.best_cells(scores)[0].tolist()
+    assert len(chosen) == 150 and {350, 370} <= set(chosen)
 
 
 def test_the_second_look_sees_the_same_boxes_in_an_image_turned_round(cpu):
