@@ -242,7 +242,12 @@ def train_detector(typed: Typed, runtime: Runtime) -> Run:
         detector = detectors.resolve_detector(typed, runtime, annotations)
         config, size = detector.config, detector.input_size()
         data = DetectionSet.load(
-            annotations, config.pixel, config.split, detector.stored_size(size), runtime
+            annotations,
+            config.pixel,
+            config.split,
+            detector.stored_size(size),
+            runtime,
+            config.detector.compare_boxes,
         )
         images, outputs = data.images, detector.outputs(data)
         stored = make_config("detection", config, outputs=outputs, **data.metadata(size, runtime))

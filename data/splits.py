@@ -1,5 +1,6 @@
 """Seeded, stratified splits and folds that keep related images on one side."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,14 +54,19 @@ class Split:
         return {name: rows for name, rows in parts.items() if len(rows)}
 
 
-def find_families(images: ImageSet, options: SplitOptions, runtime: Runtime) -> np.ndarray:
-    """Every rank must call this."""
+def find_families(
+    images: ImageSet,
+    options: SplitOptions,
+    runtime: Runtime,
+    is_copy: Callable[[Pair], bool] | None = None,
+) -> np.ndarray:
+    """Every rank must call this. `is_copy` may overrule the pixels."""
     turned, pairs = options.group_duplicates and options.group_augmented, []
     if options.group_duplicates:
         prints = shared_fingerprints(images.pixels, turned, runtime)
         pairs = runtime.once_here(lambda: find_duplicates(images.pixels.array, turned, prints))
         runtime.barrier()
-    return link_families(images, pairs, siblings=turned)
+    return link_families(images, list(filter(is_copy, pairs)), siblings=turned)
 
 
 def link_families(images: ImageSet, pairs: list[Pair], siblings: bool = True) -> np.ndarray:

@@ -1,21 +1,41 @@
 """A data set made ready for a detector: its pixels, its objects and the split."""
 
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
+import torch
 
+from ...utils.box_ops import area, iou, seen_through
 from ...utils.distributed import Runtime
 from ...utils.errors import some_of
 from ...utils.evaluation.average_precision import ClassScore, Detections
 from ...utils.evaluation.coco_scores import GroundTruth, voc_scores
 from ...utils.options import Size
 from ..dataset import ImageSet, PixelOptions, decode_files, open_images
+from ..duplicates import Pair
 from ..formats.annotations import Annotations
 from ..formats.base import DataOptions
 from ..formats.objects import Objects, ground_truth
 from ..pixels import ImageHeaders
 from ..splits import Split, SplitOptions, describe_splits, find_families, make_split
+
+SMALL_AREA = 0.01  # of an image. The search for duplicates can overlook an object of this size.
+SAME_IOU = 0.5
+
+
+def small_objects_differ(one: Objects, other: Objects) -> bool:
+    """As in two frames of a fixed camera, which look alike, and yet are not copies."""
+    mine, theirs = (torch.from_numpy(each.boxes) for each in (one, other))
+    small = area(torch.cat([mine, theirs])) < SMALL_AREA
+    for across, down, transposed in product((0, 1), repeat=3):  # A copy may be turned or mirrored.
+        window = torch.tensor([across, down, 1 - across, 1 - down])
+        turned = seen_through(theirs[:, [1, 0, 3, 2]] if transposed else theirs, window)
+        same = iou(mine, turned) > SAME_IOU
+        if torch.cat([same.any(1), same.any(0)])[small].all():
+            return False
+    return True
 
 
 def decode_annotated(
@@ -47,9 +67,15 @@ class DetectionSet:
         splitting: SplitOptions,
         size: Size,
         runtime: Runtime,
+        compare_boxes: bool = True,
     ) -> Self:
         images, objects = decode_annotated(annotations, pixel_options, size, runtime)
-        split = make_split(images, find_families(images, splitting, runtime), splitting)
+
+        def is_copy(pair: Pair) -> bool:
+            return pair.exact or not small_objects_differ(objects[pair.first], objects[pair.second])
+
+        families = find_families(images, splitting, runtime, is_copy if compare_boxes else None)
+        split = make_split(images, families, splitting)
         return cls(images, objects, annotations.classes, split, annotations.class_ids)
 
     @property

@@ -34,6 +34,9 @@ class DetectorOptions(Options):
         neutral="regions",
     )
     scored_images: int = option(0, "at the end, score only this many images of each split", 0)
+    compare_boxes: bool = option(
+        True, "images that look alike are not copies if their small objects differ", neutral=False
+    )
     image_size: Size | None = option(
         None, "what the network sees (default: suits the images and their objects)", 32, 4096
     )
