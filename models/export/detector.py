@@ -46,7 +46,11 @@ def export_detector(run: Run, path: Path, source: Source, int8: bool) -> str:
         "train it again with --detector dense",
     )
     require(not int8, "--int8 is for classifiers: export a detector without it")
-    metadata = {"task": "detection", "classes": model.classes, "threshold": model.threshold}
+    metadata: dict[str, Any] = {
+        "task": "detection",
+        "classes": model.classes,
+        "threshold": model.threshold,
+    }
     metadata |= {"output": OUTPUT} | input_metadata(run.config)
     expected = model.predict(source.paths, threshold=0)
     module = Resized(model.module, model.size).eval()
