@@ -189,7 +189,8 @@ def _split(
         if mask.any():
             runtime.log(f"note: {folder} saw {mask.sum()} of the images, so they stay in training")
     for fold, start in zip(folds, starts, strict=True):
-        splits.append(make_split(images, families, options, fold, start and seen[start.folder]))
+        pinned = seen[start.folder] if start else None
+        splits.append(make_split(images, families, options, fold, pinned))
     return splits, starts
 
 
