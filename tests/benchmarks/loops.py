@@ -50,6 +50,7 @@ def plain_loop(bench, run, trained, **job):
     job = {"views": 1} | job
     job |= {name: config["options"][name] for name in ("lr", "epochs", "batch_size")}
     job |= {"size": config["size"], "classes": config["classes"], "device": bench.device}
+    job["amp"] = config["amp"]  # The peer gets the precision that Podium ran in.
     job["statistics"] = network.mean.flatten().tolist(), network.std.flatten().tolist()
     torch.save(job | {"model": nn.Sequential(*network.groups.values())}, bench.scratch / "job.pt")
     return module("peers.plain_loop", bench.scratch / "job.pt")

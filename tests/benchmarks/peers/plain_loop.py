@@ -60,7 +60,7 @@ def needs_fp16(job):
 
 def autocast(job):
     half = torch.float16 if needs_fp16(job) else torch.bfloat16
-    return torch.autocast(job["device"], half, enabled=job["device"] == "cuda")
+    return torch.autocast(job["device"], half, enabled=job["amp"])
 
 
 def train(job, model):
