@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .base import Backbone, State, chain, rename
+from .linear import TokenLinear
 from .merging import Merge
 
 PATCH = 14
 GRID = 37  # the weights hold positions for 37 x 37 patches
 HEAD_WIDTH = 64
 MERGE_DEPTHS = 3 / 12, 5 / 12, 7 / 12  # Merging sooner saves more, and changes the features more.
+VECTOR, CHEAP_TAIL = 16, 4  # values
 MOST_PLAIN_TOKENS = 1400  # With more, an attention matrix takes too much memory to write out.
 
 
@@ -39,18 +41,6 @@ class Stem(nn.Module):
         return torch.cat([first, (patches.permute(0, 2, 3, 1) + grid).flatten(1, 2)], dim=1)
 
 
-class TokenLinear(nn.Linear):
-    """On a CPU, a 1x1 convolution: oneDNN uses AVX-512 on AMD chips, where MKL does not."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_exporting():
-            return super().forward(x)
-        as_image = x.unsqueeze(0).permute(0, 3, 1, 2)  # channels-last, so nothing is copied
-        # The dilation changes no value. Without it, torch passes oneDNN over on a single thread.
-        outputs = F.conv2d(as_image, self.weight[..., None, None], self.bias, dilation=2)
-        return outputs.permute(0, 2, 3, 1).squeeze(0)
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, sizes: Tensor | None) -> Tensor:
     """Each is [B, heads, tokens, HEAD_WIDTH]. A merged token counts as all of its patches."""
     bias = None if sizes is None else sizes.log().mT[:, None].to(q.dtype)
@@ -58,6 +48,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sizes: Tensor | None) -> Tensor:
     is_plain = q.dtype == torch.bfloat16 if q.is_cpu else bias is not None
     if not is_plain or k.shape[2] > MOST_PLAIN_TOKENS:
         return F.scaled_dot_product_attention(q, k, v, bias)
+    if q.is_cpu and k.shape[2] % VECTOR > CHEAP_TAIL:
+        # A softmax is slow on the values after a row's last whole vector, so masked keys fill it.
+        extra = -k.shape[2] % VECTOR
+        k, v = (F.pad(x, (0, 0, 0, extra)) for x in (k, v))
+        bias = q.new_zeros(k.shape[2] - extra) if bias is None else bias
+        bias = F.pad(bias, (0, extra), value=-torch.inf)
     scores = (q * HEAD_WIDTH**-0.5) @ k.contiguous().mT
     return (scores if bias is None else scores.add_(bias)).softmax(3) @ v
 
@@ -75,7 +71,7 @@ class Block(nn.Module):
         self.proj = TokenLinear(width, width)
         self.scale1 = nn.Parameter(torch.ones(width))
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        self.fc1 = TokenLinear(width, 4 * width)
+        self.fc1 = TokenLinear(width, 4 * width, gelu=True)
         self.fc2 = TokenLinear(4 * width, width)
         self.scale2 = nn.Parameter(torch.ones(width))
         self.class_only = False  # If set, only the class token is updated: a quarter of the work.
@@ -96,7 +92,7 @@ class Block(nn.Module):
             q, x = q[:, :, :1], x[:, :1]
         attended = attend(q, k, v, sizes).transpose(1, 2).flatten(2)
         x = torch.addcmul(x, self.scale1, self.proj(attended))
-        x = torch.addcmul(x, self.scale2, self.fc2(F.gelu(self.fc1(self.norm2(x)))))
+        x = torch.addcmul(x, self.scale2, self.fc2(self.fc1(self.norm2(x))))
         return x if sizes is None or self.is_last else torch.cat([x, sizes], dim=2)
 
 

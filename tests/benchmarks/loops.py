@@ -6,7 +6,7 @@ from statistics import median
 import torch
 from torch import nn
 
-from podium.models.backbones.dinov2 import TokenLinear
+from podium.models.backbones.linear import TokenLinear
 from podium.models.build import ModelOptions, build_model
 from tests.benchmarks.harness import module, report
 from tests.helpers import read_csv, read_json, weights
@@ -44,9 +44,10 @@ def plain_loop(bench, run, trained, **job):
     network = build_model(options, config["outputs"])
     if trained:
         network.load_state_dict(weights(run))
-    for layer in network.modules():
+    for name, layer in list(network.named_modules()):
         if isinstance(layer, TokenLinear):
             layer.__class__ = nn.Linear
+            network.set_submodule(name, nn.Sequential(layer, *[nn.GELU()] * layer.gelu))
     job = {"views": 1} | job
     job |= {name: config["options"][name] for name in ("lr", "epochs", "batch_size")}
     job |= {"size": config["size"], "classes": config["classes"], "device": bench.device}
