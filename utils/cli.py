@@ -1,6 +1,8 @@
 """The command line. Its flags are made from the fields of the options dataclasses."""
 
 import argparse
+import atexit
+import gc
 import inspect
 import io
 import os
@@ -149,6 +151,7 @@ def run_command(commands: Mapping[str, Command], argv: Sequence[str]) -> int:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not encode every class name.
         sys.stdout.reconfigure(errors="replace")
+    atexit.register(gc.freeze)  # Otherwise the exit spends a second on torch's objects.
     try:
         command, typed = parse(argv, commands)
         with interrupts.caught(), open_runtime(DeviceOptions.of(typed)) as runtime:

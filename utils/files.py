@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from .errors import UserError, require
 
 PARTIAL = ".partial-"
+DIGEST_FILES = 64  # for a thread at a time. A task for each file costs more than a small file.
 
 
 @contextmanager
@@ -59,9 +61,9 @@ def file_digest(path: Path) -> str:
 
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
-    with ThreadPoolExecutor() as pool:  # in parts, since a task for each file takes much memory
-        parts = (paths[start : start + 1024] for start in range(0, len(paths), 1024))
-        return [digest for part in parts for digest in pool.map(file_digest, part)]
+    parts = (paths[start : start + DIGEST_FILES] for start in range(0, len(paths), DIGEST_FILES))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(chain(*pool.map(lambda part: list(map(file_digest, part)), parts)))
 
 
 def write_text(path: Path, text: str) -> None:
