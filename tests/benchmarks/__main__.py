@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from tests.benchmarks.augmentation import augmentation
-from tests.benchmarks.commands import commands
+from tests.benchmarks.commands import commands, many
 from tests.benchmarks.generated import draw_ships
 from tests.benchmarks.harness import Bench
 from tests.benchmarks.loops import loops, quick
 from tests.benchmarks.training import rivers, ships
 
-ROWS = {row.__name__: row for row in (ships, rivers, augmentation, loops, quick, commands)}
+ROWS = {row.__name__: row for row in (ships, rivers, augmentation, loops, quick, commands, many)}
 DEFAULT_ROWS = {"cpu": ["ships", "rivers", "augmentation", "loops"], "cuda": ["loops"]}
 
 if __name__ == "__main__":

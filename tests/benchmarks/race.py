@@ -18,15 +18,18 @@ from safetensors.torch import save_file
 
 from podium.models.backbones.base import rename
 from podium.models.backbones.dinov2 import convert
+from podium.models.experiment import Experiment
 from podium.models.weights import find_weights, read_state
+from podium.utils.distributed import Runtime
 from podium.utils.report.figures import BLUE, GREEN, ORANGE
 from tests.benchmarks.harness import Bench, module, write_table
 from tests.helpers import read_json
 
 SIZES = {"ships": (140, 210), "grocery": (224, 224)}  # the peers'; Podium chooses its own
-PEER_LRS = {"ships": 3e-5, "grocery": 3e-5}
+SMALL = {"ships": "84x126", "grocery": "126"}  # for `quick`, when seconds count
+PEER_LRS = {"ships": 6e-6, "grocery": 1.5e-5}  # the best of 6e-6, 1.5e-5 and 4e-5 on validation
 ENTRIES = {
-    "Podium": ("quick", "standard", "best"),
+    "Podium": ("small", "quick", "standard", "best"),
     "timm probe": ("",),
     "fastai": ("1 epoch", "3 epochs"),
 }
@@ -34,15 +37,20 @@ COLOURS = dict(zip(ENTRIES, (BLUE, GREEN, ORANGE), strict=True))
 
 
 def tables(bench, name):
-    if name == "ships":
-        return bench.ships("train"), bench.ships("held")
+    """What the peers train on and are scored on. On the ships, it is `train`'s own split."""
     folder = bench.datasets / name
-
-    def table(part):
-        rows = csv.reader((folder / f"{part}.txt").read_text().splitlines(), skipinitialspace=True)
-        return write_table(bench.scratch / f"{part}.csv", [(folder / r[0], r[1]) for r in rows])
-
-    return table("train"), table("test")
+    if name == "ships":
+        typed = {"data": folder / "train/train.csv"}
+        experiment = Experiment.prepare(typed, Runtime(torch.device("cpu")))
+        images, split = experiment.images, experiment.splits[0]
+        parts = [
+            [(images.paths[row], images.targets[row]) for row in rows]
+            for rows in (split.train, split.val)
+        ]
+    else:
+        lists = [(folder / f"{part}.txt").read_text().splitlines() for part in ("train", "test")]
+        parts = [[(folder / row[0], int(row[1])) for row in csv.reader(rows)] for rows in lists]
+    return [write_table(bench.scratch / f"{at}.csv", rows) for at, rows in enumerate(parts)]
 
 
 def weights_for_timm(folder):
@@ -63,12 +71,15 @@ def weights_for_timm(folder):
 
 
 def race(bench, name, side, setting):
-    """The held-out images are a test split to every side, so they choose nothing."""
+    """Every side keeps its last epoch, so the held-out images choose nothing."""
     train, held = tables(bench, name)
     if side == "Podium":
-        data = "--data", train, "--test-data", held, "--val-share", 0
-        run, done = bench.train(f"{name}-{setting}", *data, "--effort", setting)
-        return {"f1": read_json(run / "summary.json")["test"]["f1"], "seconds": done.seconds}
+        scored, data = "test", ("--data", train, "--test-data", held, "--val-share", 0)
+        if name == "ships":
+            scored, data = "val", ("--data", bench.datasets / "ships/train/train.csv")
+        options = ("--image-size", SMALL[name]) if setting == "small" else ("--effort", setting)
+        run, done = bench.train(f"{name}-{setting}", *data, *options)
+        return {"f1": read_json(run / "summary.json")[scored]["f1"], "seconds": done.seconds}
     given = weights_for_timm(bench.scratch), train, held, *SIZES[name]
     tuning = (setting.split()[0], PEER_LRS[name]) if setting else ()
     done = module("peers.dinov2", side.split()[-1], *given, *tuning)

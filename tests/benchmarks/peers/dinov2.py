@@ -80,6 +80,13 @@ def fastai(weights, train, held, size, epochs, lr):
     model = create(weights, size, loaders.c)
     torch.nn.init.zeros_(model.head.weight)
     learner = fa.Learner(loaders, model, splitter=split, metrics=fa.F1Score(average="weighted"))
+
+    class ValidateOnce(fa.Callback):
+        def before_validate(self):
+            if self.epoch + 1 < self.n_epoch:
+                raise fa.CancelValidException
+
+    learner.add_cb(ValidateOnce())
     with learner.no_bar():
         learner.fit_one_cycle(int(epochs), [float(lr) / 10, float(lr) / 3, float(lr), 2e-3])
     return learner.recorder.values[-1][-1]
