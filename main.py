@@ -58,6 +58,7 @@ from .models.export.verify import (
 )
 from .models.fuse import fuse_conv_bn
 from .models.inference import BATCH_SIZES, infer
+from .models.sizes import choose_size
 from .models.stages import classifier_stages, main_stage
 from .models.stored import find_inputs, require_readable
 from .utils.cli import Command, command_line, run_command
@@ -159,7 +160,7 @@ def inspect(
     model, split, features = ModelOptions(), None, None
     if options.probe:
         download_weights(model, runtime)
-    sizing = partial(recipes.choose_size, model, None)
+    sizing = partial(choose_size, model, None)
     data = replace(data, task=data.task or recipes.task_of_metric(options.metric))
     images, headers, size = load_images(replace(data, skip_bad=True), pixel, sizing, runtime)
     task = replace(images.task, metric=metric_key(options.metric))

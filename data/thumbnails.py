@@ -26,8 +26,9 @@ def blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
 def points_of(count: int, signature: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Every row's signature, flattened. Those of a large set are kept in a file, not in memory."""
     shape = count, signature(np.arange(1)).size
-    points: np.ndarray = np.empty(shape, np.float32)
-    if count > MOST_HELD_ROWS:
+    if count <= MOST_HELD_ROWS:
+        points: np.ndarray = np.empty(shape, np.float32)
+    else:
         with TemporaryFile() as file:
             points = np.memmap(file, np.float32, shape=shape)
     for block in blocks(np.arange(count)):

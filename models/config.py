@@ -12,7 +12,7 @@ from ..data.transforms.presets import Augmentation
 from ..utils.errors import require
 from ..utils.evaluation.metrics import METRIC_NAMES, metric_key
 from ..utils.options import Config, Options, Size, option
-from ..utils.run import RunOptions
+from ..utils.run import RunOptions, is_refit
 from ..utils.training.optim import OptimOptions
 from ..utils.training.schedules import Schedule
 from .build import ModelOptions, has_weights
@@ -72,8 +72,7 @@ class TrainOptions(Options):
 
     @property
     def refits(self) -> bool:
-        """Whether the final weights have seen the validation images."""
-        return self.refit_epochs > 0 or self.probe == "all"
+        return is_refit(vars(self))
 
     @property
     def fits_head_again(self) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..utils.options import Typed
 from ..utils.run import Effort
 
 
@@ -56,3 +57,8 @@ BUDGETS: dict[Effort, Budget] = {
         options={"augment": "light", "patch_drop": 0.5, "layer_decay": 0.85, "ema": 0.999},
     ),
 }
+
+
+def arch_of_effort(arch: str, typed: Typed) -> dict[str, str]:
+    """Other weights than the default ones were chosen for the usual network, so that one stays."""
+    return {"arch": arch} if typed.get("weights", "default") == "default" else {}

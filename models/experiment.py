@@ -32,15 +32,9 @@ from .fuse import fuse_conv_bn
 from .inference import infer
 from .mistakes import find_mistakes
 from .network import Network
-from .recipes import (
-    choose_size,
-    describe_recipe,
-    resolve,
-    resolve_task,
-    task_of_metric,
-    with_network,
-)
+from .recipes import describe_recipe, resolve, resolve_task, task_of_metric, with_network
 from .registry import find_arch
+from .sizes import choose_size
 from .warm_start import (
     fetch_start,
     load_earlier,

@@ -1,9 +1,7 @@
 """The one place where defaults are resolved: from what was typed, the network and the data."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,22 +13,20 @@ from ..utils.distributed import Runtime
 from ..utils.errors import require
 from ..utils.evaluation.metrics import METRICS, metric_key
 from ..utils.options import Size, Typed, field_types, flag
-from ..utils.run import Effort, RunOptions, with_effort
+from ..utils.run import RunOptions, with_effort
 from ..utils.tasks import Multiclass, Task
 from ..utils.tasks.multiclass import PRIOR_STRENGTH
 from ..utils.training.optim import OptimOptions
 from .backbones.dinov2 import PATCH
 from .build import ModelOptions, chosen_weights, has_weights
 from .config import InputOptions, TrainConfig, TrainOptions
-from .efforts import BUDGETS
+from .efforts import BUDGETS, arch_of_effort
 from .registry import Arch, find_arch
-from .warm_start import with_earlier_network
+from .sizes import MANY_CLASSES
+from .warm_start import earlier_folder, with_earlier_network
 
-SMALLEST_SIDE, USUAL_SIDE, MOST_ENLARGED, WIDEST_ASPECT = 112, 172, 1.25, 4
 HEAD_LR, TOKEN_HEAD_LR, WHOLE_LAYER_DECAY = 1e-3, 2e-3, 0.8
 PROBE_EPOCHS, SETTLE_EPOCHS = 3, 8
-# Sets with few images or many classes gain little by tuning, so they get all that a probe sees.
-SMALL_SET, MANY_CLASSES = 1200, 20
 LARGE_EPOCH = 1.2e8  # pixels. With more, a head learns enough while the blocks are tuned.
 MOST_PROBED = 100_000  # images
 FEWEST_TO_SPARE = 10  # images a class. With fewer, validation takes too many to do without.
@@ -60,53 +56,7 @@ class Amount:
 def with_network(typed: Typed, runtime: Runtime) -> Typed:
     """With the network of the run in --weights, or that of the effort."""
     typed = with_earlier_network(with_effort(typed, runtime), runtime)
-    if ModelOptions.of(typed).weights != "default":  # Those are for the usual network.
-        return typed
-    return {"arch": BUDGETS[RunOptions.of(typed).effort].arch, **typed}
-
-
-def fit_size(arch: Arch, size: tuple[float, float]) -> Size:
-    """The nearest size that the architecture takes."""
-    if arch.fixed_size:
-        return arch.size, arch.size
-    height, width = (
-        max(arch.min_size, round(side / arch.multiple) * arch.multiple) for side in size
-    )
-    return height, width
-
-
-def choose_size(
-    options: ModelOptions,
-    wanted: Size | None,
-    own: Size,
-    images: int,
-    classes: int,
-    effort: Effort = "quick",
-) -> Size:
-    """The size asked for, or the images' own shape at an area that suits the network."""
-    arch = find_arch(options.arch)
-    if wanted:
-        require(
-            min(wanted) >= arch.min_size and (not arch.fixed_size or set(wanted) == {arch.size}),
-            f"--image-size must be {'exactly' if arch.fixed_size else 'at least'} "
-            f"{arch.min_size} for {options.arch}",
-        )
-        return fit_size(arch, wanted)
-    side = math.sqrt(own[0] * own[1])
-    if has_weights(options):  # Pretrained filters see little in a thumbnail.
-        side = max(side, SMALLEST_SIDE)
-    if has_weights(options) and arch.blocks:
-        # More patches tell finer classes apart, even if they come from enlarging.
-        budget = BUDGETS[effort]
-        least = min(side * budget.enlarged, budget.sides[0])
-        most = min(max(side * MOST_ENLARGED, USUAL_SIDE), budget.sides[1])
-        side = min(max(math.sqrt(budget.pixels_an_epoch / images), least), most)
-        if images <= SMALL_SET or classes > MANY_CLASSES:
-            side = max(side, arch.size)
-    else:
-        side = min(side, arch.size)
-    stretch = math.sqrt(min(max(own[1] / own[0], 1 / WIDEST_ASPECT), WIDEST_ASPECT))
-    return fit_size(arch, (side / stretch, side * stretch))
+    return arch_of_effort(BUDGETS[RunOptions.of(typed).effort].arch, typed) | dict(typed)
 
 
 def _lr_factor(typed: Typed) -> float:
@@ -188,7 +138,7 @@ def _ending(typed: Typed, data: Amount) -> dict[str, Any]:
     needs_trained_head = (
         data.task != "multiclass"
         or (is_lopsided and metric_key(train.metric) in PRIOR_STRENGTH)
-        or Path(model.weights).expanduser().is_dir()
+        or earlier_folder(model)
         or "settle_epochs" in typed
     )
     is_fine = len(data.counts) > MANY_CLASSES and data.images <= MOST_PROBED

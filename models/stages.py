@@ -17,8 +17,8 @@ from ..utils.training.optim import OptimOptions
 from ..utils.training.schedules import Schedule
 from ..utils.training.stage import Probe, Stage, require_bands_learned
 from .config import TrainConfig, TrainOptions
-from .recipes import fit_size
 from .registry import find_arch
+from .sizes import fit_size
 
 PROBE_LR, MODESTY = 1e-3, 1.2
 

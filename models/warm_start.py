@@ -15,7 +15,7 @@ from ..utils.distributed import Runtime
 from ..utils.errors import require
 from ..utils.files import file_digests
 from ..utils.options import Typed, flag
-from ..utils.run import SPLIT, TRAINED, Run
+from ..utils.run import SPLIT, TRAINED, Run, is_refit
 from ..utils.tasks import Regression, Task
 from .build import ModelOptions, download_weights
 from .config import TrainConfig
@@ -24,10 +24,14 @@ from .network import Network
 OUTPUT_KEYS = "groups.head.out.weight", "groups.head.out.bias"
 
 
-def earlier_run(options: ModelOptions, runtime: Runtime) -> Run | None:
+def earlier_folder(options: ModelOptions) -> Path | None:
     folder = Path(options.weights).expanduser()
-    is_run = options.weights not in ("default", "none") and folder.is_dir()
-    return Run.open(folder, runtime, "classification") if is_run else None
+    return folder if options.weights not in ("default", "none") and folder.is_dir() else None
+
+
+def earlier_run(options: ModelOptions, runtime: Runtime) -> Run | None:
+    folder = earlier_folder(options)
+    return Run.open(folder, runtime, "classification") if folder else None
 
 
 def fetch_start(options: ModelOptions, runtime: Runtime) -> Run | None:
@@ -67,7 +71,7 @@ def trained_files(run: Run) -> dict[str, str]:
     if run.holds(TRAINED):
         return run.read_json(TRAINED)
     split = run.read_json(SPLIT)  # Older runs have only this, and no digests.
-    parts = ("train", "val") if run.config["options"]["refit_epochs"] else ("train",)
+    parts = ("train", "val") if is_refit(run.config["options"]) else ("train",)
     return {file: "" for part in parts for file in split.get(part, {}).values()}
 
 

@@ -11,8 +11,8 @@ import podium
 from podium.data.loader import DeviceArray
 from podium.models.backbones.base import rename
 from podium.models.build import ModelOptions, build_model
-from podium.models.recipes import fit_size
 from podium.models.registry import find_arch
+from podium.models.sizes import fit_size
 from podium.utils.distributed import Runtime
 from podium.utils.training.graphs import Graphed
 from podium.utils.training.optim import Optimizer

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from podium.models import recipes
+from podium.models import recipes, sizes
 from podium.utils.interrupts import interrupts
 from podium.utils.training.optim import Optimizer
 from tests.helpers import (
@@ -221,6 +221,6 @@ def test_a_later_change_of_defaults_refuses_no_run(photos, trained, tmp_path, mo
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "--group-augmented was False" in fails(*flags, "--resume", "--group-augmented")
     monkeypatch.setattr(recipes, "default_recipe", lambda *_: {"lr": 0.5, "augment": "strong"})
-    monkeypatch.setattr(recipes, "SMALLEST_SIDE", 99)
+    monkeypatch.setattr(sizes, "SMALLEST_SIDE", 99)
     assert cli(*flags, "--resume") == 0
     assert_same_run(trained, tmp_path)

@@ -54,6 +54,11 @@ def with_effort(typed: Typed, runtime: Runtime) -> Typed:
     return {"effort": "standard" if runtime.device.type == "cuda" else "quick", **typed}
 
 
+def is_refit(options: Mapping[str, Any]) -> bool:
+    """Whether the final weights have seen the validation images. Older runs have no probe."""
+    return options["refit_epochs"] > 0 or options.get("probe") == "all"
+
+
 def make_config(kind: str, options: Config, **metadata: Any) -> dict[str, Any]:
     """All that is needed to reopen a run, as it reads back from JSON."""
     values = options.values()
@@ -271,9 +276,7 @@ class Run:
 
     def validated_split(self) -> str:
         """After a refit, only the weights from before it have a validation score."""
-        options = self.config["options"]
-        refits = options["refit_epochs"] or options.get("probe") == "all"
-        return "val_before_refit" if refits else "val"
+        return "val_before_refit" if is_refit(self.config["options"]) else "val"
 
     def weights(self) -> dict[str, Tensor]:
         return self.read(WEIGHTS, load_file)

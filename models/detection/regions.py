@@ -33,8 +33,8 @@ from ..backbones.base import chain
 from ..heads import Float32Linear
 from ..inference import infer
 from ..network import Network
-from ..recipes import fit_size
 from ..registry import find_arch
+from ..sizes import fit_size
 from .base import Detector, Pictures
 from .postprocess import nms_with_voting, select_detections
 

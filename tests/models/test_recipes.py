@@ -3,7 +3,8 @@ import torch
 
 from podium.models.build import ModelOptions, build_model
 from podium.models.efforts import BUDGETS
-from podium.models.recipes import Amount, choose_size, default_recipe, with_network
+from podium.models.recipes import Amount, default_recipe, with_network
+from podium.models.sizes import choose_size
 from podium.utils.errors import UserError
 
 

@@ -22,10 +22,11 @@ from ....utils.training.optim import OptimOptions
 from ....utils.training.schedules import Schedule
 from ....utils.training.stage import Stage
 from ...backbones.dinov2 import PATCH
+from ...efforts import arch_of_effort
 from ...inference import infer
 from ...network import Network
-from ...recipes import fit_size
 from ...registry import find_arch
+from ...sizes import fit_size
 from ..base import Detector, Pictures
 from ..postprocess import as_detections
 from . import recipes
@@ -44,9 +45,7 @@ class DenseDetector(Detector):
     @classmethod
     def defaults_under(cls, typed: Typed) -> dict[str, Any]:
         recipe = recipes.RECIPES[RunOptions.of(typed).effort]
-        # Weights that were typed are for the usual network.
-        arch = {} if "weights" in typed else {"arch": recipe.arch}
-        return cls.defaults | arch | {"views": recipe.views}
+        return cls.defaults | arch_of_effort(recipe.arch, typed) | {"views": recipe.views}
 
     def defaults_for(self, annotations: Annotations) -> dict[str, Any]:
         options, recipe = self.config.detector, recipes.RECIPES[self.config.run.effort]
