@@ -1,9 +1,7 @@
 """Files to one array [N, H, W, C]: decoded once, in parallel, upright and squashed to one size."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +13,7 @@ import numpy as np
 
 from ..utils.distributed import Runtime
 from ..utils.options import Size
+from ..utils.threads import THREADS, thread_map
 from .cache import NoRoom, key_of
 from .decode import BadImage, ImageLike, name_of, probe, read_image
 from .depth import Depth, Peaks, is_narrow, peak_of, summarise
@@ -23,31 +22,22 @@ from .row_cache import KEY, Part, Problems, Rows, Scattered, cached_rows, row_ke
 from .scans import joined_crc, scan
 
 Result = TypeVar("Result")
-CHUNK_BYTES = 32 * 2**20
+CHUNK_BYTES, MOST_CHUNK_ROWS = 32 * 2**20, max(64, 8 * THREADS)
 DEPTH_SAMPLE = 32  # files that tell how much of their range a set's 16-bit files use
-# Threads are enough, since the decoders release the interpreter's lock.
-THREADS = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
 
 
 def _attempt(
     work: Callable[[int], Result], rows: Sequence[int]
 ) -> tuple[dict[int, Result], Problems]:
-    results: dict[int, Result] = {}
-    problems: Problems = {}
+    def outcome(row: int) -> Result | BadImage:
+        try:
+            return work(row)
+        except BadImage as error:
+            return BadImage(str(error))  # without the traceback, which holds the pixels
 
-    def shard(first: int) -> None:
-        for row in rows[first::THREADS]:
-            try:
-                results[row] = work(row)
-            except BadImage as error:
-                problems[row] = str(error)
-
-    if len(rows) <= 1:
-        shard(0)
-    else:
-        with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(shard, range(THREADS)))
-    return dict(sorted(results.items())), problems
+    outcomes = dict(zip(rows, thread_map(outcome, rows), strict=True))
+    results = {row: each for row, each in outcomes.items() if not isinstance(each, BadImage)}
+    return results, {row: str(each) for row, each in outcomes.items() if row not in results}
 
 
 @dataclass(frozen=True)
@@ -58,11 +48,7 @@ class ImageHeaders:
 
     @classmethod
     def of(cls, paths: Sequence[ImageLike]) -> "ImageHeaders":
-        headers = {}
-        for start in range(0, len(paths), 1024):  # in parts, so that Ctrl-C is heard
-            rows = range(len(paths))[start : start + 1024]
-            headers.update(_attempt(lambda row: probe(paths[row]), rows)[0])
-        return cls(headers)
+        return cls(_attempt(lambda row: probe(paths[row]), range(len(paths)))[0])
 
     @property
     def size(self) -> Size:
@@ -214,7 +200,7 @@ class Decoder:
 
     def parts(self, rows: np.ndarray, runtime: Runtime) -> Iterator[Part]:
         """This rank's share of the rows, decoded and scanned."""
-        step = int(np.clip(CHUNK_BYTES // np.prod(self.shape[1:]), THREADS, 8 * THREADS))
+        step = int(np.clip(CHUNK_BYTES // np.prod(self.shape[1:]), THREADS, MOST_CHUNK_ROWS))
         for share in runtime.share("decoding", len(rows), runtime.once_here(lambda: step)):
             pixels, problems = self.decode(rows[share])
             yield Part(share.start, pixels, scan(pixels), problems)

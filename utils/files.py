@@ -5,15 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 
 from .errors import UserError, require
+from .threads import thread_map
 
 PARTIAL = ".partial-"
-DIGEST_FILES = 64  # for a thread at a time. A task for each file costs more than a small file.
 
 
 @contextmanager
@@ -61,9 +59,7 @@ def file_digest(path: Path) -> str:
 
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
-    parts = (paths[start : start + DIGEST_FILES] for start in range(0, len(paths), DIGEST_FILES))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(chain(*pool.map(lambda part: list(map(file_digest, part)), parts)))
+    return thread_map(file_digest, paths)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ from ...utils.evaluation.average_precision import Detections
 from ...utils.options import Options, option
 from ...utils.outputs import require_own
 from ...utils.report.figures import GREEN
+from ...utils.threads import thread_map
 from ..decode import probe
 from ..formats.coco import coco_files, load_coco
 from ..formats.layouts import Tree
-from ..pixels import THREADS
 from . import writers
 from .pictures import detection_marks, draw, is_signed, save_signed
 from .selective_search import Setting
@@ -79,8 +78,7 @@ def write_detections(
     folder = options.output_dir
     for stale in filter(is_signed, folder.glob(f"pictures/*{ENDING}")):
         stale.unlink()
-    with ThreadPoolExecutor(THREADS) as pool:
-        sizes = np.array([header[:2] for header in pool.map(probe, paths)]).reshape(-1, 2)
+    sizes = np.array([header[:2] for header in thread_map(probe, paths)]).reshape(-1, 2)
     class_ids = config.get("class_ids", {})
     findings = writers.Findings(found, ids, paths, sizes, config["classes"], class_ids)
     if options.pictures:
@@ -109,12 +107,12 @@ def _require_own_pictures(folder: Path, paths: Sequence[Path]) -> None:
 def _write_pictures(folder: Path, findings: writers.Findings) -> None:
     stems = [path.stem for path in findings.paths]
     repeats = Counter(stem.casefold() for stem in stems)
+    by_image = findings.found.by_image(len(stems))
 
     def write_one(image: int) -> None:
+        found = by_image[image]
         name = stems[image] + (f"~{image + 1}" if repeats[stems[image].casefold()] > 1 else "")
-        found = findings.of_image(image)
         marks = detection_marks(found, findings.classes, [GREEN] * len(found))
         save_signed(draw(findings.paths[image], marks, LONGEST_SIDE), folder / (name + ENDING))
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(write_one, range(len(stems))))
+    thread_map(write_one, range(len(stems)))

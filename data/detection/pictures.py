@@ -5,6 +5,7 @@ import io
 import os
 import unicodedata
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..decode import probe, read_image
 
 Mark = tuple[np.ndarray, str, str]  # a box, its caption and its colour
 SIGNATURE, DIGEST_LENGTH = b"Drawn by Podium ", 16  # in the JPEG's comment
+_font = cache(ImageFont.load_default)
 
 
 def draw(path: Path, marks: Sequence[Mark], longest: int, enlarge: bool = False) -> Image.Image:
@@ -25,7 +27,7 @@ def draw(path: Path, marks: Sequence[Mark], longest: int, enlarge: bool = False)
     scale = longest / max(header.height, header.width, 0 if enlarge else longest)
     size = max(1, round(header.height * scale)), max(1, round(header.width * scale))
     image = Image.fromarray(html.to_rgb(read_image(path, size)))
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(13, max(size) // 45))
+    pen, font = ImageDraw.Draw(image), _font(max(13, max(size) // 45))
     for box, caption, colour in marks:
         corners = (box * (image.size * 2)).tolist()
         pen.rectangle(corners, outline=colour, width=max(2, max(size) // 250))

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 from ...utils.distributed import Runtime
 from ...utils.interrupts import SIGNALS
 from ...utils.options import Options, option
+from ...utils.threads import THREADS
 from ..cache import NoRoom, cached_array, key_of
 from ..decode import read_image
 from ..loader import DeviceArray
-from ..pixels import THREADS, Pixels, file_stamp
+from ..pixels import Pixels, file_stamp
 from .selective_search import SEARCHES, Setting, selective_search
 
 IMAGES_A_WORKER = 4  # Fewer do not repay starting one.

@@ -38,10 +38,6 @@ class Findings:
     classes: Sequence[str]
     class_ids: Mapping[str, Any]  # the training data's own numbers, if it had any
 
-    def of_image(self, image: int) -> Detections:
-        start, end = np.searchsorted(self.found.images, [image, image + 1])
-        return self.found[start:end]
-
     def rows(self) -> list[tuple[int, int, float, list[float]]]:
         """The image, class, score and corners in pixels of each detection."""
         images, classes = self.found.images.astype(int), self.found.classes.astype(int)
@@ -147,8 +143,8 @@ def write_yolo(folder: Path, findings: Findings) -> None:
         stale.unlink()
     write_text(folder / YOLO / "classes.txt", "".join(f"{name}\n" for name in names))
     numbers = [names.index(name) for name in findings.classes]
-    for image, file in enumerate(label_files(findings.paths)):
-        found = findings.of_image(image)
+    files = label_files(findings.paths)
+    for file, found in zip(files, findings.found.by_image(len(files)), strict=True):
         low, high = found.boxes[:, :2], found.boxes[:, 2:]
         lines = [
             f"{numbers[k]} " + " ".join(f"{value:.6f}" for value in box) + "\n"

@@ -57,7 +57,7 @@ class StoredDetector(StoredModel):
         options = DetectOptions(threshold=threshold, batch_size=batch_size)
         ids, sources, pixels = self.read(images)
         found = self.detect(pixels, sources, options)
-        parts = [found[found.images == image] for image in range(len(ids))]
+        parts = found.by_image(len(ids))
         scales = [(header.width, header.height) * 2 for header in map(probe, sources)]
         return Detected(
             ids,

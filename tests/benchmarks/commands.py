@@ -12,7 +12,8 @@ from tests.benchmarks.scale import make_sets
 from tests.helpers import read_csv
 
 TINY = "--arch", "tiny_cnn", "--image-size", "48x72"
-TINY_DETECTOR = "--arch", "tiny_cnn", "--image-size", 96, "--epochs", 1
+BATCHES = "--batch-size", 32
+TINY_DETECTOR = "--arch", "tiny_cnn", "--image-size", 64, "--epochs", 1, *BATCHES
 OTHER_TASKS = {"tags": ("--task", "multilabel"), "numbers": ("--task", "regression")}
 SMALL, PHOTOS, CAMERA = 300, 60, (4000, 3000)
 API = """
@@ -99,7 +100,7 @@ def find_boxes(bench, name, data, images):
     out = bench.scratch / name
     run = out / "run"
     timed(bench, name, "train-detector", "--data", data, *TINY_DETECTOR, "--output-dir", run)
-    timed(bench, name, "detect", run, "--data", images, "--output-dir", out / "found")
+    timed(bench, name, "detect", run, "--data", images, *BATCHES, "--output-dir", out / "found")
     timed(bench, name, "inspect", "--data", data, "--output-dir", out / "inspect")
     timed(bench, name, "export", run)
     return run

@@ -3,8 +3,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from podium.data import pixels as module
 from podium.data.pixels import Decoder, ImageHeaders, load_pixels
+from podium.utils import threads
 
 SIZE = 8, 8
 PICTURE = np.linspace(0.1, 0.9, 192).reshape(*SIZE, 3)
@@ -83,7 +83,7 @@ def test_images_in_memory_decode_as_their_files_do(files, cpu, monkeypatch):
     stored, array = load_set(paths, cpu), tifffile.imread(paths[0])
     mixed = Decoder.for_run(config_of(stored), [array, Image.fromarray(array), *paths], None)
     assert (load_pixels(mixed, cpu).array == stored.array).all()
-    monkeypatch.setattr(module, "ThreadPoolExecutor", None)  # One image needs none.
+    monkeypatch.setattr(threads, "ThreadPoolExecutor", None)  # One image needs none.
     alone = load_pixels(Decoder.for_run(config_of(stored), [array], None), cpu)
     assert alone.digest == stored.digest
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -27,6 +28,11 @@ class Detections:
         return Detections(
             self.images[rows], self.classes[rows], self.scores[rows], self.boxes[rows]
         )
+
+    def by_image(self, count: int) -> list["Detections"]:
+        """Those of each of `count` images. The rows must be sorted by image."""
+        edges = np.searchsorted(self.images, np.arange(count + 1))
+        return [self[start:end] for start, end in pairwise(edges)]
 
 
 class Outcome(IntEnum):
