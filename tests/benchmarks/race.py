@@ -26,7 +26,7 @@ from tests.benchmarks.harness import Bench, module, write_table
 from tests.helpers import read_json
 
 SIZES = {"ships": (140, 210), "grocery": (224, 224)}  # the peers'; Podium chooses its own
-SMALL = {"ships": "84x126", "grocery": "126"}  # for `quick`, when seconds count
+SMALL = {"ships": "98x154", "grocery": "140"}  # for one epoch of `quick`, when seconds count
 PEER_LRS = {"ships": 6e-6, "grocery": 1.5e-5}  # the best of 6e-6, 1.5e-5 and 4e-5 on validation
 ENTRIES = {
     "Podium": ("small", "quick", "standard", "best"),
@@ -77,7 +77,8 @@ def race(bench, name, side, setting):
         scored, data = "test", ("--data", train, "--test-data", held, "--val-share", 0)
         if name == "ships":
             scored, data = "val", ("--data", bench.datasets / "ships/train/train.csv")
-        options = ("--image-size", SMALL[name]) if setting == "small" else ("--effort", setting)
+        small = "--effort", "quick", "--epochs", 1, "--image-size", SMALL[name]
+        options = small if setting == "small" else ("--effort", setting)
         run, done = bench.train(f"{name}-{setting}", *data, *options)
         return {"f1": read_json(run / "summary.json")[scored]["f1"], "seconds": done.seconds}
     given = weights_for_timm(bench.scratch), train, held, *SIZES[name]
