@@ -13,7 +13,9 @@ from torch import Tensor
 from ...utils.options import Size
 from .distortions import draw_distortions
 from .presets import Augmentation
-from .rng import chance, put, send, sometimes, take, uniform, within
+from .rng import chance, put, send, take, uniform, within
+
+CHUNK_BYTES = 2 << 20  # of output for each CPU thread: temporaries then stay in its cache
 
 
 def resample(images: Tensor, size: Size) -> Tensor:
@@ -24,36 +26,33 @@ def resample(images: Tensor, size: Size) -> Tensor:
     return F.interpolate(images, size, mode="bilinear", antialias=shrinks)
 
 
-def warp(images: Tensor, size: Size, a: Augmentation) -> Tensor:
-    """A separately drawn view of each image."""
+def warp(images: Tensor, a: Augmentation, out: Tensor) -> None:
+    """Fills `out` with a separately drawn view of each image."""
+    count, size = len(images), (out.shape[2], out.shape[3])
     leaves_image = a.rotate or a.shift or a.distort or set(a.scale) != {1}
     if not (leaves_image or a.flip or a.vflip or a.quarter_turns or a.zoom > 1):
-        return resample(images, size)
+        out.copy_(resample(images, size))
+        return
     # Zeros would darken the rim of an enlarged view that never left the image.
     fill = "border" if not leaves_image else "reflection" if a.reflect else "zeros"
 
-    maps, details = draw_maps(len(images), size, a)
+    maps, details = draw_maps(count, size, a)
     sizes = details.minimum(torch.tensor(images.shape[2:])).tolist()
     groups = defaultdict(list)
-    for row, detail in enumerate(sizes):
-        groups[tuple(detail)].append(row)
+    for row, distorted in enumerate(chance(a.distort, count).tolist()):
+        groups[tuple(sizes[row]), distorted].append(row)
 
-    def distorted(grid: Tensor) -> Tensor:
-        moves = send(draw_distortions(len(grid), a.distort_strength), images)
-        return F.interpolate(moves, size, mode="bilinear", align_corners=True).add_(grid)
-
-    def views(rows: Tensor, detail: Size) -> Tensor:
-        sometimes(grid := _affine_grid(send(maps[rows], images), size), a.distort, distorted)
-        # Point sampling aliases, so detail that the view cannot show is filtered out first.
-        sources = resample(take(images, rows), detail)
-        return F.grid_sample(sources, grid.permute(0, 2, 3, 1), "bilinear", fill, False)
-
-    if len(groups) == 1:
-        return views(torch.arange(len(images)), *groups)
-    out = images.new_empty(*images.shape[:2], *size)
-    for detail, members in groups.items():
-        put(out, rows := torch.tensor(members), views(rows, detail))
-    return out
+    step = max(1, CHUNK_BYTES // out[0].nbytes) * torch.get_num_threads() if out.is_cpu else count
+    for (detail, distorted), members in groups.items():
+        for rows in torch.tensor(members).split(step):
+            grid = _affine_grid(send(maps[rows], images), size)
+            if distorted:
+                moves = send(draw_distortions(len(rows), a.distort_strength), images)
+                grid += F.interpolate(moves, size, mode="bilinear", align_corners=True)
+            # Point sampling aliases, so detail that the view cannot show is filtered out first.
+            sources = resample(take(images, rows), detail)
+            views = F.grid_sample(sources, grid.permute(0, 2, 3, 1), "bilinear", fill, False)
+            put(out, rows, views)
 
 
 def draw_maps(count: int, size: Size, a: Augmentation) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,8 @@ from .rng import chance, sometimes, uniform, within
 
 __all__ = ["augment", "mix", "resize"]
 
+CHUNK_BYTES = 5 << 20  # of float pixels that a CPU takes through every step before the next lot
+
 Operation = Callable[[Tensor], Tensor]
 
 
@@ -32,9 +34,13 @@ def augment(pixels: Tensor, size: Size, augmentation: Augmentation) -> Tensor:
     a = augmentation
     if a == Augmentation(mixup=a.mixup, cutmix=a.cutmix) or not len(pixels):
         return resize(pixels, size)
-    views = warp(_recolour(pixels, a), size, a)
-    sometimes(views, a.cutout, lambda x: cut_holes(x, a.cutout_holes, a.cutout_size))
-    return views
+    out = torch.empty((*pixels.shape[:2], *size), device=pixels.device)
+    step = math.ceil(CHUNK_BYTES / 4 / pixels[0].numel()) if pixels.is_cpu else len(pixels)
+    step = max(step, torch.get_num_threads())
+    for chunk, views in zip(pixels.split(step), out.split(step), strict=True):
+        warp(_recolour(chunk, a), a, out=views)
+        sometimes(views, a.cutout, lambda x: cut_holes(x, a.cutout_holes, a.cutout_size))
+    return out
 
 
 def _to_float(pixels: Tensor, layout: torch.memory_format, copy: bool) -> Tensor:

@@ -26,14 +26,11 @@ def send(values: Tensor, images: Tensor) -> Tensor:
 
 
 def take(images: Tensor, rows: Tensor) -> Tensor:
-    """`rows` are sorted. If they are all of them, nothing is copied."""
-    return images if len(rows) == len(images) else images.index_select(0, send(rows, images))
+    return images.index_select(0, send(rows, images))
 
 
 def put(images: Tensor, rows: Tensor, values: Tensor) -> None:
-    if len(rows) == len(images):
-        images.copy_(values)
-    elif images.is_cpu:  # where `index_copy_` goes an element at a time
+    if images.is_cpu:  # where `index_copy_` goes an element at a time
         for row, value in zip(rows.tolist(), values, strict=True):
             images[row] = value
     else:

@@ -6,6 +6,8 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
+from podium.data.transforms import geometry
+from podium.data.transforms import pipeline as transforms
 from podium.data.transforms.pipeline import augment, mix, resize
 from podium.data.transforms.presets import PRESETS, Augmentation
 
@@ -90,7 +92,9 @@ def test_a_probability_is_the_share_of_images_changed(name):
     assert 90 < (change.abs().amax((1, 2, 3)) > 1e-5).sum() < 150
 
 
-def test_groups_of_one_scale_keep_the_images_in_order():
+def test_chunks_keep_the_images_in_order(monkeypatch):
+    monkeypatch.setattr(transforms, "CHUNK_BYTES", 3000)
+    monkeypatch.setattr(geometry, "CHUNK_BYTES", 400)
     levels = torch.arange(23.0).view(-1, 1, 1, 1)
     moves = Augmentation(scale=(0.3, 2), distort=0.5, blur=0.5, reflect=True)
     assert_close(augment(levels.expand(-1, 1, 10, 10), (7, 7), moves), levels.expand(-1, 1, 7, 7))
