@@ -1,10 +1,11 @@
 """A transformer's linear layer. On a CPU it runs in oneDNN, which uses AVX-512 on AMD chips too."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...utils.devices import half_precision
@@ -34,19 +35,31 @@ class TokenLinear(nn.Linear):
         self.gelu = gelu
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            _packed.pop(self, None)
+        _packed.pop(self, None)
         return super().train(mode)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        _packed.pop(self, None)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = _onednn_type(x)
-        needs_grad = torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad)
-        if dtype and not (self.training or needs_grad or torch.compiler.is_compiling()):
+        if dtype and not torch.compiler.is_compiling() and self._may_pack(x):
             activation = ("gelu", [], "none") if self.gelu else ("none", [], "")
             return torch.ops.mkldnn._linear_pointwise(x.to(dtype), *self._pack(dtype), *activation)
         is_convolved = dtype == torch.float32 and x.numel() > MOST_UNCONVOLVED
         outputs = self._as_convolution(x) if is_convolved else super().forward(x)
         return F.gelu(outputs) if self.gelu else outputs
+
+    def _may_pack(self, x: Tensor) -> bool:
+        """The packed product has no derivative, and does not see a fused optimiser's step."""
+        needs_grad = torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in (x, *self.parameters())
+        )
+        if self.training or needs_grad or unpack_dual(x).tangent is not None:
+            _packed.pop(self, None)
+            return False
+        return True
 
     def _as_convolution(self, x: Tensor) -> Tensor:
         """torch sends a float32 product to MKL, but a 1x1 convolution to oneDNN."""
@@ -57,7 +70,7 @@ class TokenLinear(nn.Linear):
 
     @torch.no_grad()
     def _pack(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        # Loading or moving weights changes their stamp. Training them starts with `train`.
+        # Moving or editing weights changes their stamp.
         stamp = dtype, *((p.data_ptr(), p.is_inference() or p._version) for p in self.parameters())
         entry = _packed.get(self)
         if entry is None or entry[0] != stamp:

@@ -45,9 +45,24 @@ def test_packed_weights_follow_loading_training_and_copying():
     layer.train()(x).sum().backward()
     torch.optim.AdamW(layer.parameters(), 0.1, fused=True).step()
     check(layer.eval())
+    layer(x).sum().backward()  # still in eval mode
+    torch.optim.AdamW(layer.parameters(), 0.1, fused=True).step()
+    check(layer)
+    layer.weight.data.mul_(2)
+    check(layer.eval())
     check(copy.deepcopy(layer))
     with torch.inference_mode():
-        check(TokenLinear(64, 48).eval())
+        check(layer := TokenLinear(64, 48).eval())
+        layer.load_state_dict(TokenLinear(64, 48).state_dict())
+        check(layer)
+
+
+def test_a_bias_trains_alone_and_tangents_pass():
+    layer, x = TokenLinear(64, 48).eval().requires_grad_(False), torch.randn(2, 5, 64)
+    assert_close(torch.func.jvp(layer, (x,), (x,))[1], F.linear(x, layer.weight))
+    layer.bias.requires_grad_()
+    layer(x).sum().backward()
+    assert_close(layer.bias.grad, torch.full((48,), 10.0))
 
 
 @pytest.mark.parametrize("tokens", [5, 16, 17, 29])
