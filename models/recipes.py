@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data.dataset import ImageSet
+from ..data.samplers import SamplerOptions
 from ..data.splits import SplitOptions
 from ..data.transforms.presets import PRESETS, Augmentation
 from ..utils.distributed import Runtime
@@ -17,6 +18,7 @@ from ..utils.run import RunOptions, with_effort
 from ..utils.tasks import Multiclass, Task
 from ..utils.tasks.multiclass import PRIOR_STRENGTH
 from ..utils.training.optim import OptimOptions
+from ..utils.training.schedules import Schedule
 from .backbones.dinov2 import PATCH
 from .build import ModelOptions, chosen_weights, has_weights
 from .config import InputOptions, TrainConfig, TrainOptions
@@ -29,7 +31,8 @@ HEAD_LR, TOKEN_HEAD_LR, WHOLE_LAYER_DECAY = 1e-3, 2e-3, 0.8
 PROBE_EPOCHS, SETTLE_EPOCHS = 3, 8
 LARGE_EPOCH = 1.2e8  # pixels. With more, a head learns enough while the blocks are tuned.
 MOST_PROBED = 100_000  # images
-FEWEST_TO_SPARE = 10  # images a class. With fewer, validation takes too many to do without.
+FEWEST_TO_SPARE = 30  # images a class. With fewer, validation takes too many to do without.
+FEWEST_TO_TUNE = 16  # images. On fewer, tuning harms more often than it helps.
 MERGED_PATCHES, MOST_MERGED, MERGED_PATCH_DROP = 75, 0.5, 0.4
 FEW_IMAGES = 40  # A class with this many gets its odds doubled, under a metric for rare classes.
 FEWEST_TO_CHOOSE = 5  # validation images of each class
@@ -96,7 +99,15 @@ def default_recipe(typed: Typed, data: Amount) -> dict[str, Any]:
     can_choose = train.metric and not (data.rare and metric_key(train.metric) in PRIOR_STRENGTH)
     best_by = "metric" if can_choose else "loss" if train.patience else "last"
     ending = _ending(typed, data)
+    if "probe" in ending and data.images < FEWEST_TO_TUNE and not _asks_for_tuning(typed):
+        ending["epochs"] = 0
     return rates | _tuning(typed, data, ending) | ending | {"best_by": best_by}
+
+
+def _asks_for_tuning(typed: Typed) -> bool:
+    groups = TrainOptions, OptimOptions, Schedule, SamplerOptions, Augmentation
+    names = {name for group in groups for name in field_types(group)} | {"augment", "patch_drop"}
+    return bool(typed.keys() & (names - {"metric", "batch_size"}))
 
 
 def _tuning(typed: Typed, data: Amount, ending: dict[str, Any]) -> dict[str, Any]:

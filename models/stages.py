@@ -20,7 +20,7 @@ from .config import TrainConfig, TrainOptions
 from .registry import find_arch
 from .sizes import fit_size
 
-PROBE_LR, MODESTY = 1e-3, 1.2
+PROBE_LR, MODESTY = 1e-3, 0.8
 
 
 def group_lrs(options: TrainOptions, groups: int) -> tuple[float, ...]:

@@ -66,7 +66,14 @@ def test_the_recipe_makes_way_for_typed_options():
 
 def test_validation_takes_nothing_from_a_few_images_unless_it_is_asked_for():
     assert recipe([1] * 9)["val_share"] == 0 and recipe([3] * 9)["probe"] == "all"
+    assert recipe([29] * 4)["probe"] == "all" and recipe([30] * 4)["probe"] == "train"
     assert recipe([3] * 9, folds=3)["probe"] == recipe([3] * 9, val_share=0.3)["probe"] == "train"
+
+
+def test_less_than_a_batch_is_only_probed_unless_tuning_is_asked_for():
+    assert recipe([3] * 5)["epochs"] == recipe([3] * 5, metric="f1")["epochs"] == 0
+    for found in (recipe([4] * 4), recipe([3] * 5, lr=1e-5), recipe([3] * 5, flip=0.5)):
+        assert found["epochs"] == 10
 
 
 def test_tags_numbers_and_rare_classes_keep_a_trained_head():
