@@ -12,8 +12,10 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 from safetensors.torch import save_file
 
 from podium.models.backbones.base import rename
@@ -93,18 +95,19 @@ def label(name, side, setting):
 
 def plot(results, path):
     figure = Figure((9, 3.4), 110, layout="constrained")
-    for name, axes in zip(SIZES, figure.subplots(1, len(SIZES)), strict=True):
+    for name, axes in zip(SIZES, figure.subplots(1, len(SIZES), sharex=True), strict=True):
         for side, settings in ENTRIES.items():
             found = {s: results[key] for s in settings if (key := label(name, side, s)) in results}
             points = [(result["seconds"], result["f1"]) for result in found.values()]
-            if points:
-                axes.plot(*zip(*points, strict=True), "o-", color=COLOURS[side], label=side)
+            axes.plot(*np.reshape(points, (-1, 2)).T, "o", color=COLOURS[side], label=side)
             for setting, point in zip(found, points, strict=True):
                 axes.annotate(setting, point, (5, -11), textcoords="offset points", size=8)
         axes.set(title=name, xscale="log", xlabel="seconds", ylabel="weighted F1")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.margins(0.15)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(loc="lower right")
     figure.savefig(path)
 
 
