@@ -5,11 +5,10 @@ source "$(dirname "$0")/env.sh"
 DATA=${DATA:-datasets/scenes}
 OUT=${OUT:-runs/scenes-report}
 # The first climbs three rungs, the second two more, and the others form the ensemble.
+# With fewer than two others, the last runs of the first and the second join it.
 read -ra archs <<< "${ARCHS:-resnet34 resnet50 resnet152 densenet161 resnext101_64x4d nasnetalarge}"
 small=${archs[0]}
 medium=${archs[1]:-$small}
-large=("${archs[@]:2}")
-[ "${#large[@]}" -gt 1 ] || large=("${archs[@]}")
 epochs=${EPOCHS:-14}  # Restarts after 2 and 6 epochs make 14 the end of a period.
 need_data <<'END'
 Get "Intel Image Classification" from Kaggle, and lay it out as
@@ -34,8 +33,11 @@ rung layers "$small"
 rung augmentation "$small" "${augmentation[@]}" --augment-head
 rung cutout "$medium" "${cutout[@]}"
 rung "restarts-$medium" "$medium" "${restarts[@]}"
-members=()
-for arch in "${large[@]}"; do
+members=() blended=${archs[*]:2}
+if [ "${#archs[@]}" -lt 4 ]; then
+  members=("$OUT/augmentation" "$OUT/restarts-$medium") blended=${archs[*]}
+fi
+for arch in "${archs[@]:2}"; do
   rung "restarts-$arch" "$arch" "${restarts[@]}"
   members+=("$OUT/restarts-$arch")
 done
@@ -51,6 +53,6 @@ table "Rung|Network|Validation|Test|The report" \
   "augmentation|$small|$(scores augmentation)|94%" \
   "cutout|$medium|$(scores cutout)|95.3%" \
   "restarts|$medium|$(scores "restarts-$medium")|95.7% (validation)" \
-  "another network|${large[0]}|$(scores "restarts-${large[0]}")|96.21%" \
-  "ensemble|${large[*]}|$(blends "mean of logits")|96.71%" \
-  "TTA|${large[*]}|$(blends "mean of logits + TTA")|96.84%" | tee "$OUT/table.md"
+  ${archs[2]:+"another network|${archs[2]}|$(scores "restarts-${archs[2]}")|96.21%"} \
+  "ensemble|$blended|$(blends "mean of logits")|96.71%" \
+  "TTA|$blended|$(blends "mean of logits + TTA")|96.84%" | tee "$OUT/table.md"

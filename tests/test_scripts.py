@@ -81,7 +81,7 @@ def test_scenes_climbs_the_ladder(photos, tmp_path):
         "scenes.sh", DATA=tmp_path / "data", OUT=tmp_path, ARCHS="tiny_cnn rivers_cnn", EPOCHS=1
     )
     rows = (tmp_path / "table.md").read_text().splitlines()[2:]
-    assert len(rows) == 8 and all(row.count("%") == 3 for row in rows)
+    assert len(rows) == 7 and all(row.count("%") == 3 for row in rows)
     runs = "head", "layers", "augmentation", "cutout", "restarts-rivers_cnn"
     for row, run in zip(rows, runs, strict=False):
         summary = read_json(tmp_path / run / "summary.json")
@@ -89,6 +89,7 @@ def test_scenes_climbs_the_ladder(photos, tmp_path):
     options = [read_json(tmp_path / run / "config.json")["options"] for run in runs]
     added = [(o["rotate"], o["cutout"], o["schedule"] == "restarts") for o in options[1:]]
     assert added == [(0, 0, False), (25, 0, False), (25, 0.5, False), (25, 0.5, True)]
+    assert cells(rows[-1])[:2] == ["TTA", "tiny_cnn rivers_cnn"]
 
 
 def test_rivers_runs_twice(tmp_path):

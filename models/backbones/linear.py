@@ -45,6 +45,7 @@ class TokenLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         dtype = _onednn_type(x)
         if dtype and not torch.compiler.is_compiling() and self._may_pack(x):
+            activation: tuple[str, list[float], str]
             activation = ("gelu", [], "none") if self.gelu else ("none", [], "")
             return torch.ops.mkldnn._linear_pointwise(x.to(dtype), *self._pack(dtype), *activation)
         is_convolved = dtype == torch.float32 and x.numel() > MOST_UNCONVOLVED
