@@ -5,7 +5,7 @@ import io
 import os
 import unicodedata
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +27,23 @@ def draw(path: Path, marks: Sequence[Mark], longest: int, enlarge: bool = False)
     scale = longest / max(header.height, header.width, 0 if enlarge else longest)
     size = max(1, round(header.height * scale)), max(1, round(header.width * scale))
     image = Image.fromarray(html.to_rgb(read_image(path, size)))
-    pen, font = ImageDraw.Draw(image), _font(max(13, max(size) // 45))
+    pen, font_size = ImageDraw.Draw(image), max(13, max(size) // 45)
     for box, caption, colour in marks:
         corners = (box * (image.size * 2)).tolist()
         pen.rectangle(corners, outline=colour, width=max(2, max(size) // 250))
         if caption:
-            pen.rectangle(pen.textbbox(corners[:2], f" {caption} ", font, "lt"), colour)
-            pen.text(corners[:2], f" {caption} ", "white", font, "lt")
+            image.paste(_plate(caption, colour, font_size), (int(corners[0]), int(corners[1])))
     return image
+
+
+@lru_cache(4096)
+def _plate(caption: str, colour: str, font_size: int) -> Image.Image:
+    """Setting the text costs more than the rest of a small picture, and captions repeat."""
+    text, font = f" {' '.join(caption.split())} ", _font(font_size)
+    *_, width, height = font.getbbox(text, anchor="lt")
+    plate = Image.new("RGB", (int(width) + 1, int(height) + 1), colour)
+    ImageDraw.Draw(plate).text((0, 0), text, "white", font, "lt")
+    return plate
 
 
 def detection_marks(
