@@ -80,7 +80,7 @@ def test_train(photos, steps, flags, most):
 def test_the_default_recipes(photos, dinov2, steps, flags, effort, most):
     run = steps("--data", photos, "--image-size", 42, "--epochs", 1, *flags.split(), most=most)
     assert read_json(run / "config.json")["options"]["effort"] == effort
-    assert [record["stage"] for record in history(run)] == ["main", "probe"]
+    assert [record["stage"] for record in history(run)] == ["main", "probe", "refit"]
 
 
 @pytest.mark.parametrize(
