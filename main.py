@@ -2,15 +2,14 @@
 
 import sys
 
-if not __package__:
-    # Run as a script: load this folder as the package `podium`, for the imports below (PEP 366).
+if "podium" not in sys.modules:
+    # Run as a script: load this folder as the package `podium`, for the imports below.
     from importlib.util import module_from_spec, spec_from_file_location
 
     spec = spec_from_file_location("podium", __file__.removesuffix("main.py") + "__init__.py")
     assert spec and spec.loader
     sys.modules["podium"] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules["podium"])
-    __package__ = "podium"
 
 import shlex
 from collections.abc import Sequence
@@ -23,59 +22,59 @@ from typing import Any
 import numpy as np
 import torch
 
-from .data.audit.boxes import has_boxes, inspect_boxes
-from .data.audit.page import InspectOptions, write_inspection
-from .data.dataset import PixelOptions, load_images
-from .data.decode import configure_decoders
-from .data.detection.dataset import DetectionSet
-from .data.detection.output import DetectOptions, write_detections
-from .data.detection.results import write_detector_results
-from .data.duplicates import find_duplicates
-from .data.formats.annotations import BoxOptions, read_annotations
-from .data.formats.base import DataOptions
-from .data.formats.submission import read_sample, write_predictions
-from .data.formats.targets import given_targets
-from .data.pixels import Problems
-from .data.splits import SplitOptions, link_families, make_split
-from .data.transforms.presets import Augmentation
-from .engine import fit, lr_range_test
-from .models import recipes
-from .models.build import ModelOptions, build_model, download_weights
-from .models.classifier import Classifier, PredictOptions, predict_held_out
-from .models.config import TrainConfig
-from .models.detection import registry as detectors
-from .models.detection.base import DetectorConfig, Pictures
-from .models.detection.stored import StoredDetector
-from .models.experiment import Experiment
-from .models.export.detector import export_detector
-from .models.export.formats import export_model, is_onnx, load_exported
-from .models.export.verify import (
+from podium.data.audit.boxes import has_boxes, inspect_boxes
+from podium.data.audit.page import InspectOptions, write_inspection
+from podium.data.dataset import PixelOptions, load_images
+from podium.data.decode import configure_decoders
+from podium.data.detection.dataset import DetectionSet
+from podium.data.detection.output import DetectOptions, write_detections
+from podium.data.detection.results import write_detector_results
+from podium.data.duplicates import find_duplicates
+from podium.data.formats.annotations import BoxOptions, read_annotations
+from podium.data.formats.base import DataOptions
+from podium.data.formats.submission import read_sample, write_predictions
+from podium.data.formats.targets import given_targets
+from podium.data.pixels import Problems
+from podium.data.splits import SplitOptions, link_families, make_split
+from podium.data.transforms.presets import Augmentation
+from podium.engine import fit, lr_range_test
+from podium.models import recipes
+from podium.models.build import ModelOptions, build_model, download_weights
+from podium.models.classifier import Classifier, PredictOptions, predict_held_out
+from podium.models.config import TrainConfig
+from podium.models.detection import registry as detectors
+from podium.models.detection.base import DetectorConfig, Pictures
+from podium.models.detection.stored import StoredDetector
+from podium.models.experiment import Experiment
+from podium.models.export.detector import export_detector
+from podium.models.export.formats import export_model, is_onnx, load_exported
+from podium.models.export.verify import (
     ExportOptions,
     check_export,
     check_int8,
     export_metadata,
     read_inputs,
 )
-from .models.fuse import fuse_conv_bn
-from .models.inference import BATCH_SIZES, infer
-from .models.sizes import choose_size
-from .models.stages import classifier_stages, main_stage
-from .models.stored import find_inputs, require_readable
-from .utils.cli import Command, command_line, run_command
-from .utils.distributed import Runtime
-from .utils.errors import UserError
-from .utils.evaluation.blends import Blend
-from .utils.evaluation.compare import CompareOptions, compare_runs, describe_comparison
-from .utils.evaluation.metrics import describe_scores, metric_key
-from .utils.evaluation.predictions import Predictions, blend
-from .utils.files import atomic_write, write_json
-from .utils.options import Typed, field_types
-from .utils.outputs import check_output
-from .utils.report.results import Results, merge_folds, write_results
-from .utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder
-from .utils.training.lr_finder import RangeOptions
-from .utils.training.schedules import Schedule
-from .utils.training.stage import require_bands_learned
+from podium.models.fuse import fuse_conv_bn
+from podium.models.inference import BATCH_SIZES, infer
+from podium.models.sizes import choose_size
+from podium.models.stages import classifier_stages, main_stage
+from podium.models.stored import find_inputs, require_readable
+from podium.utils.cli import Command, command_line, run_command
+from podium.utils.distributed import Runtime
+from podium.utils.errors import UserError
+from podium.utils.evaluation.blends import Blend
+from podium.utils.evaluation.compare import CompareOptions, compare_runs, describe_comparison
+from podium.utils.evaluation.metrics import describe_scores, metric_key
+from podium.utils.evaluation.predictions import Predictions, blend
+from podium.utils.files import atomic_write, write_json
+from podium.utils.options import Typed, field_types
+from podium.utils.outputs import check_output
+from podium.utils.report.results import Results, merge_folds, write_results
+from podium.utils.run import SPLIT, Run, RunOptions, common_task, make_config, new_folder
+from podium.utils.training.lr_finder import RangeOptions
+from podium.utils.training.schedules import Schedule
+from podium.utils.training.stage import require_bands_learned
 
 
 def train(typed: Typed, runtime: Runtime) -> Run:

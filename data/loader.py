@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -26,8 +26,6 @@ from .transforms.presets import Augmentation
 
 RESIDENT_FRACTION = 0.2  # of a GPU's free memory, which an array may take
 READERS, BATCHES_AHEAD = 2, 4  # Each reader decodes its batch on several threads.
-
-Item = TypeVar("Item")
 
 
 class Batch(NamedTuple):
@@ -92,7 +90,7 @@ class DeviceArray:
             values = self._resident[self.runtime.send(rows)].view(dtype)
         return values.permute(0, 3, 1, 2) if values.ndim == 4 else values
 
-    def read_ahead(
+    def read_ahead[Item](
         self, items: Iterable[Item], rows_of: Callable[[Item], np.ndarray]
     ) -> Iterator[Item]:
         """The items in turn. While one is in use, `read` has its rows ready."""
@@ -156,7 +154,7 @@ class Loader:
         """The rows of the store that `images` reads. A detector's further views wrap round."""
         return np.where(indices < 0, ~indices, indices) % len(self.store.array)
 
-    def read_ahead(
+    def read_ahead[Item](
         self, items: Iterable[Item], indices_of: Callable[[Item], np.ndarray]
     ) -> Iterator[Item]:
         """The items in turn, while threads read the inputs of the next ones."""

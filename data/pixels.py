@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,12 +21,11 @@ from .readers import Header
 from .row_cache import KEY, Part, Problems, Rows, Scattered, cached_rows, row_key
 from .scans import joined_crc, scan
 
-Result = TypeVar("Result")
 CHUNK_BYTES, MOST_CHUNK_ROWS = 32 * 2**20, max(64, 8 * THREADS)
 DEPTH_SAMPLE = 32  # files that tell how much of their range a set's 16-bit files use
 
 
-def _attempt(
+def _attempt[Result](
     work: Callable[[int], Result], rows: Sequence[int]
 ) -> tuple[dict[int, Result], Problems]:
     def outcome(row: int) -> Result | BadImage:
@@ -267,7 +266,7 @@ def load_pixels(decoder: Decoder, runtime: Runtime) -> Pixels:
     runtime.barrier()
     files = np.setdiff1d(np.arange(len(decoder)), list(problems))
     if array.shape[1] == 0:
-        array = replace(decoder, paths=[decoder.paths[file] for file in files])
+        array = replace(decoder, paths=[decoder.paths[file] for file in files.tolist()])
     layout = decoder.shape[1:], decoder.dtype.name, decoder.any_range
     digest = key_of(joined_crc(scans["crc"].tolist(), decoder.row_bytes), len(files), layout)
     peaks = summarise(scans["peak"].tolist()) if len(files) and decoder.dtype == np.uint16 else None

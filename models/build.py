@@ -70,7 +70,7 @@ def build_model(
         weights = find_weights(options.arch, chosen_weights(options))
         with torch.device("meta"):  # skips the random initialisation
             backbone = arch.builder()
-        load_weights(backbone, weights.path, options.arch)
+        load_weights(backbone, weights, options.arch)
         mean, std = weights.statistics or (mean, std)
     else:
         backbone = arch.builder()

@@ -2,11 +2,9 @@
 
 import copy
 from itertools import pairwise
-from typing import TypeVar
 
 from torch import nn
 
-Model = TypeVar("Model", bound=nn.Module)
 # Blocks in which, as in a Sequential, a convolution feeds only the norm declared after it.
 BLOCKS = {
     "torchvision.models.resnet": ("BasicBlock", "Bottleneck"),
@@ -33,7 +31,7 @@ def _pairs(model: nn.Module) -> list[tuple[nn.Module, str, str]]:
     ]
 
 
-def fuse_conv_bn(model: Model) -> Model:
+def fuse_conv_bn[Model: nn.Module](model: Model) -> Model:
     """The model in eval mode, or a copy with the same outputs that reuses the other tensors."""
     # Some of timm's layers cache values from their weights in eval mode, until `train` is called.
     if not _pairs(model.train().eval()):

@@ -1,4 +1,4 @@
-"""Finding, downloading and strictly loading pretrained weights. Nothing here unpickles code."""
+"""Finding, downloading and strictly loading pretrained weights."""
 
 import json
 import re
@@ -37,6 +37,7 @@ class WeightsUnavailable(UserError):
 class Weights:
     path: Path
     statistics: Statistics | None = None  # mean and std, where their publisher states them
+    is_torchvisions: bool = False  # No other file may be unpickled without limits.
 
 
 def find_weights(arch: str, choice: str) -> Weights:
@@ -127,10 +128,11 @@ def from_torchvision(arch: str, tag: str) -> Weights:
     tags = models.get_model_weights(arch).__members__
     require(tag in tags, f"--weights {tag}: torchvision has {', '.join(tags)} for {arch}")
     preset, is_first = tags[tag].transforms(), tags[tag].name == "IMAGENET1K_V1"
-    path = _torchvision_file(tags[tag].url, f"timm/{arch}.tv_in1k" if is_first else None)
+    url = tags[tag].url
+    path = _torchvision_file(url, f"timm/{arch}.tv_in1k" if is_first else None)
     # These two state ImageNet's statistics, and then rescale to the table's inside the network.
     rescaled = arch in ("googlenet", "inception_v3")
-    return Weights(path, None if rescaled else (preset.mean, preset.std))
+    return Weights(path, None if rescaled else (preset.mean, preset.std), url.endswith(path.name))
 
 
 def _torchvision_file(url: str, mirror: str | None) -> Path:
@@ -155,16 +157,26 @@ def _torchvision_file(url: str, mirror: str | None) -> Path:
     return path
 
 
-def read_state(path: Path) -> State:
-    """The tensors of a safetensors or torch.save file, whatever its name."""
+def read_state(path: Path, trusted: bool = False) -> State:
+    """The tensors of a safetensors or torch.save file, whatever its name.
+
+    Many of torchvision's files are in the format from before torch 1.6, which the latest torch
+    reads only as a plain pickle. That could run code, so the file must be `trusted`.
+    """
     try:
         with path.open("rb") as file:
-            if file.read(9)[8:] == b"{":  # safetensors: a length of 8 bytes, then JSON
+            if (start := file.read(9))[8:] == b"{":  # safetensors: a length of 8 bytes, then JSON
                 return load_file(path)
             file.seek(0)
-            state = torch.load(file, map_location="cpu", weights_only=True)
+            is_zip = start.startswith(b"PK")
+            state = torch.load(file, map_location="cpu", weights_only=is_zip or not trusted)
     except Exception as error:  # a damaged file can raise nearly anything
         cause = getattr(error, "strerror", None) or "it is damaged, or holds more than tensors"
+        if "not in the zipfile format" in str(error):
+            cause = (
+                "it is damaged, or in the format from before torch 1.6, which could run code. If "
+                "you trust it, convert it: torch.save(torch.load(OLD, weights_only=False), NEW)"
+            )
         raise UserError(f"cannot read the weights {path}: {cause}") from error
     for wrapper in ("state_dict", "model"):
         if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
@@ -177,12 +189,12 @@ def read_state(path: Path) -> State:
     return {key.removeprefix("module."): tensor for key, tensor in state.items()}
 
 
-def load_weights(backbone: Backbone, path: Path, arch: str) -> None:
+def load_weights(backbone: Backbone, weights: Weights, arch: str) -> None:
     """Fill every tensor of `backbone`, which may be on the meta device, and use all the file's."""
-    wanted = backbone.layers().state_dict(keep_vars=True)
+    path, wanted = weights.path, backbone.layers().state_dict(keep_vars=True)
     # Files from before BatchNorm counted its batches lack the counts, which affect nothing.
     counts = {key: torch.tensor(0) for key in wanted if key.endswith("num_batches_tracked")}
-    state = counts | backbone.convert(read_state(path))
+    state = counts | backbone.convert(read_state(path, weights.is_torchvisions))
     both = [key for key in wanted if key in state]
     faults = {
         "missing": [key for key in wanted if key not in state],

@@ -9,7 +9,8 @@ if [ -z "${PYTHON:-}" ]; then
   installed=$ROOT/.venv/installed-${EXTRA:-base}
   if ! cmp -s "$ROOT/pyproject.toml" "$installed"; then
     echo "installing the dependencies into $ROOT/.venv"
-    [ -x "$ROOT/.venv/bin/pip" ] || python3 -m venv "$ROOT/.venv"
+    # pyenv finds this version only from inside the checkout.
+    [ -x "$ROOT/.venv/bin/pip" ] || (cd "$ROOT" && "python$(< .python-version)" -m venv .venv)
     "$PYTHON" -m pip install --quiet "$ROOT${EXTRA:+[$EXTRA]}"
     "$PYTHON" -m pip uninstall --quiet --yes podium-vision  # The scripts run the checkout.
     cp "$ROOT/pyproject.toml" "$installed"

@@ -53,7 +53,8 @@ class FakeCard(FakeTensorMode):
         is_upload = function is aten._to_copy.default and not on_card(args[0])
         if is_upload and not kwargs.get("non_blocking"):
             self.waits.append("blocking copy to the card")
-        if not function.is_view and "empty" not in function.__name__:
+        is_view = function.is_view or function is aten._unsafe_view.default
+        if not is_view and "empty" not in function.__name__:
             self.launches[function.overloadpacket.__name__] += 1
         if function.overloadpacket is aten._fused_sgd_:  # It has no fake kernel.
             return None

@@ -181,7 +181,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(photos, trained, tmp_path, fa
     save = torch.save
 
     class FullDisk:
-        def write(self, data):
+        def write(self, *data):
             raise OSError(errno.ENOSPC, "No space left on device")
 
         flush = write

@@ -329,7 +329,7 @@ def test_settling_reaches_scikit_learns_logistic_regression(photos, pretrained, 
         features = model(
             read_inputs(files, {"size": size, "bands": None, "fill_nodata": True}), stop=-1
         )
-    fitted = LogisticRegression(C=1 / 50).fit(features, [file.parent.name for file in files])
+    fitted = LogisticRegression(alpha=50).fit(features, [file.parent.name for file in files])
     ours = model.groups["head"].out.weight.detach().numpy()
     assert np.linalg.norm(ours - fitted.coef_) < 0.35 * np.linalg.norm(fitted.coef_)
 

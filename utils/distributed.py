@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from .devices import DeviceName, find_device, half_precision
 from .errors import UserError, require
 from .options import Options, option
 
-Result = TypeVar("Result")
 # A hung rank holds every GPU, so ranks give up soon, unless they wait for work such as decoding.
 TIMEOUT, LONG_TIMEOUT = timedelta(minutes=10), timedelta(hours=12)
 # The process's gloo groups: "host" for short waits; "all" ranks and this "machine" for long ones.
@@ -104,7 +103,7 @@ class Runtime:
         hidden = not (self.is_main and self.verbose)
         return tqdm(desc=label, total=total, initial=done, leave=False, disable=hidden, **timing)
 
-    def track(self, label: str, items: Sequence[Result]) -> Iterable[Result]:
+    def track[Result](self, label: str, items: Sequence[Result]) -> Iterable[Result]:
         """The items, with a progress bar if there are several."""
         if len(items) < 2:
             yield from items
@@ -162,7 +161,7 @@ class Runtime:
             for buffer in model.buffers():
                 dist.broadcast(buffer, 0)
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
@@ -187,7 +186,7 @@ class Runtime:
         if self.groups:
             dist.all_reduce(torch.zeros(1), group=self.groups["all"])
 
-    def main_process_first(self, work: Callable[[], Result]) -> Result:
+    def main_process_first[Result](self, work: Callable[[], Result]) -> Result:
         """The first rank of each machine does the work and fills a cache, before the others."""
         if self.local_rank != 0:
             self.barrier()
@@ -211,14 +210,14 @@ class Runtime:
                 yield range(count)[start : start + step]
                 bar.update(min(ranks * step, count - start))
 
-    def gather_here(self, value: Result) -> list[Result]:
+    def gather_here[Result](self, value: Result) -> list[Result]:
         """The value of each of this machine's ranks."""
         values = [value] * self.place[1]
         if len(values) > 1:
             dist.all_gather_object(values, value, self.groups["machine"])
         return values
 
-    def once_here(self, work: Callable[[], Result]) -> Result:
+    def once_here[Result](self, work: Callable[[], Result]) -> Result:
         """The machine's first rank does the work, and its other ranks get the result."""
         return cast(Result, self.gather_here(None if self.place[0] else work())[0])
 

@@ -4,14 +4,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import TypeVar
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 THREADS = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
 
 
-def thread_map(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def thread_map[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """The results in order. Threads share one queue, since a task costs more than a small file."""
     waiting, results = deque(enumerate(items)), dict[int, Result]()
     if len(waiting) <= 1:

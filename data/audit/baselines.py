@@ -111,7 +111,7 @@ def _linear_model(
     from sklearn.preprocessing import StandardScaler
 
     inputs, queries = map(StandardScaler().fit(inputs).transform, (inputs, queries))
-    logistic = LogisticRegression(C=inverse_penalty)
+    logistic = LogisticRegression(alpha=1 / inverse_penalty)
     with warnings.catch_warnings(action="ignore"):  # A baseline need not converge fully.
         if isinstance(task, Regression):
             ridge = RidgeCV(np.logspace(-2, 5, 15), alpha_per_target=True)

@@ -23,8 +23,8 @@ def describe_balance(
     found, sizes = [], np.sum(list(counts.values()), axis=0)
     if sizes.max() >= IMBALANCE * sizes.min():
         found.append(
-            f"unbalanced {noun}: {classes[sizes.argmax()]} has {sizes.max():,} {unit}s, and "
-            f"{classes[sizes.argmin()]} has {sizes.min():,}"
+            f"unbalanced {noun}: {classes[int(sizes.argmax())]} has {sizes.max():,} {unit}s, and "
+            f"{classes[int(sizes.argmin())]} has {sizes.min():,}"
         )
     for origin, values in counts.items():
         if absent := [classes[k] for k in np.flatnonzero(values == 0).tolist()]:

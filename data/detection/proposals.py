@@ -1,6 +1,7 @@
 """Selective Search over many files: in parallel, and kept in the cache."""
 
 import signal
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from ..pixels import Pixels, file_stamp
 from .selective_search import SEARCHES, Setting, selective_search
 
 IMAGES_A_WORKER = 4  # Fewer do not repay starting one.
+# Any other start imports the program anew, which fails in a checkout or an unguarded script.
+START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,11 @@ class Proposals:
         """`paths` are the files of the pixels' rows."""
 
         def chunks(notes: dict) -> Iterator[np.ndarray]:
+            workers = min(THREADS, len(paths) // IMAGES_A_WORKER)
             results = DataLoader(
                 _Searches(paths, options.search, pixels.nodata),
-                num_workers=min(THREADS, len(paths) // IMAGES_A_WORKER),
+                num_workers=workers,
+                multiprocessing_context=START_METHOD if workers else None,
                 generator=torch.Generator(),  # or it would draw from the global one
                 collate_fn=np.stack,
                 worker_init_fn=_ignore_signals,

@@ -79,7 +79,7 @@ def _examples(
             draw(data.images.paths[rows[image]], marks, PICTURE_SIDE, enlarge=True)
         )
         name = data.images.ids[rows[image]]
-        return Example(name, picture, hits[image], misses[image], alarms[image])
+        return Example(name, picture, int(hits[image]), misses[image], int(alarms[image]))
 
     best = order[hits[order] > 0][: min(EXAMPLES, (len(rows) + 1) // 2)]
     worst = [image for image in order[::-1] if mistakes[image] and image not in best][:EXAMPLES]

@@ -59,7 +59,9 @@ def compare(folder, counts, cuts, scored):
         table = write_table(scratch / "cut.csv", zip(paths[rows], labels[rows], strict=True))
         model = podium.train(data=table, output_dir=scratch / "run", device="cpu", verbose=False)
         ours = model.predict(paths[held].tolist()).probabilities
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=PROBE_C, max_iter=1000))
+        probe = make_pipeline(
+            StandardScaler(), LogisticRegression(alpha=1 / PROBE_C, max_iter=1000)
+        )
         theirs = probe.fit(features(network, paths[rows]), labels[rows]).predict_proba(
             held_features
         )

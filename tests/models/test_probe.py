@@ -14,7 +14,7 @@ def test_it_is_scikit_learns_logistic_regression(monkeypatch):
     features = 5 + 3 * (torch.randn(60, 8) + torch.eye(3, 8)[targets])
     weight, bias = probe.solve(features, targets, 3, classification_loss, decay=10)
     scaled = (features / features.var(0, correction=0).mean().sqrt()).double()
-    expected = LogisticRegression(C=0.1, tol=1e-8, max_iter=999).fit(scaled, targets)
+    expected = LogisticRegression(alpha=10, tol=1e-8, max_iter=999).fit(scaled, targets)
     found = (features @ weight.T + bias).softmax(1)
     np.testing.assert_allclose(found, expected.predict_proba(scaled), atol=2e-3)
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -48,7 +49,6 @@ def first_layer(model):
     [
         save_file,
         torch.save,
-        lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
         lambda state, path: torch.save({"model": state, "epoch": 3}, path),
         lambda state, path: torch.save({f"module.{k}": v.double() for k, v in state.items()}, path),
     ],
@@ -86,10 +86,22 @@ def test_a_truncated_file_is_named(save, length, state, tmp_path):
         build(path)
 
 
-def test_a_pickled_module_is_refused(tmp_path):
-    torch.save(squeezenet1_1(), tmp_path / "whole.pth")
-    with pytest.raises(UserError, match="more than tensors"):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pickled_module_is_refused(tmp_path, is_zip):
+    torch.save(squeezenet1_1(), tmp_path / "whole.pth", _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(UserError, match=r"more than tensors|could run code"):
         build(tmp_path / "whole.pth")
+
+
+def test_the_old_format_loads_only_if_torch_can_read_it_safely(state, tmp_path):
+    torch.save(state, old := tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(old, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(UserError, match=r"old\.pth.*before torch 1\.6.*convert"):
+            build(old)
+    else:
+        assert torch.equal(first_layer(build(old)), state[FIRST])
 
 
 @pytest.mark.parametrize(
@@ -153,11 +165,12 @@ def test_a_warm_hub_cache_needs_no_network_and_brings_its_statistics(state, tmp_
         assert model.mean.flatten().tolist() == [0.25] * 3
 
 
-def test_torchvisions_own_cache_is_used(state):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_torchvisions_own_cache_is_used(state, is_zip):
     name = SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
     path = Path(torch.hub.get_dir(), "checkpoints", name)
     path.parent.mkdir(parents=True)
-    torch.save(state, path)
+    torch.save(state, path, _use_new_zipfile_serialization=is_zip)
     assert torch.equal(first_layer(build("default")), state[FIRST])
 
 

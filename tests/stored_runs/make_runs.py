@@ -4,6 +4,7 @@ python make_runs.py FOLDER NAME=COMMAND ...
 Each command gives a finished run, its answers, and a run that was stopped within an epoch.
 """
 
+import multiprocessing
 import os
 import sys
 
@@ -21,6 +22,7 @@ def step_and_stop(updater):
     interrupts.requested = updater.steps == STOP_AFTER_STEPS
 
 
+multiprocessing.set_start_method("fork")  # the default of the Python that it was released for
 os.chdir(sys.argv[1])
 for name, command in (argument.split("=") for argument in sys.argv[2:]):
     words = command.split()

@@ -65,7 +65,7 @@ class ClassScore:
             return math.nan
         # Divided, not stepped: 3 * 0.1 is a little more than a recall of 3 / 10.
         reached = np.searchsorted(self.recall, np.arange(11) / 10)
-        return float(np.append(self.interpolated_precision, 0)[reached].mean())
+        return float(np.pad(self.interpolated_precision, (0, 1))[reached].mean())
 
     @property
     def interpolated_precision(self) -> np.ndarray:
@@ -116,10 +116,11 @@ def best_threshold(classes: Mapping[str, ClassScore]) -> tuple[float, float] | N
     for score in curves:
         f1 = 2 * score.precision * score.recall / (score.precision + score.recall).clip(1e-12)
         kept = np.searchsorted(-score.thresholds, -candidates, side="right")
-        mean_f1 += np.append(0, f1)[kept] / len(curves)
+        mean_f1 += np.pad(f1, (1, 0))[kept] / len(curves)
     best = mean_f1.argmax()
     # Halfway to the next score, which leaves a margin for new images and for rounding.
-    return float(np.append(candidates, 0)[best : best + 2].mean()), float(mean_f1[best])
+    threshold = np.pad(candidates, (0, 1))[best : best + 2].mean(dtype=float)
+    return float(threshold), float(mean_f1[best])
 
 
 def match(

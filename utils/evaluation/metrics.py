@@ -134,7 +134,7 @@ def class_scores(targets: np.ndarray, decisions: np.ndarray, classes: int) -> di
     from sklearn.metrics import precision_recall_fscore_support
 
     values = precision_recall_fscore_support(
-        targets, decisions, labels=np.arange(classes), zero_division=0
+        targets, decisions, labels=np.arange(classes), average=None, zero_division=0
     )
     scores = dict(zip(("precision", "recall", "f1", "support"), values, strict=True))
     return scores | {"support": scores["support"].astype(int)}

@@ -122,9 +122,9 @@ def to_rgb(images: np.ndarray) -> np.ndarray:
         return images
     white = 65535 if images.dtype == np.uint16 else 1
     values = np.nan_to_num(images.astype(np.float32) / white, posinf=0, neginf=0)
-    low, high = np.percentile(values, [0.5, 99.5])
+    low, high = np.percentile(values, [0.5, 99.5]).tolist()
     if low == high:
-        low, high = values.min(), values.max()
+        low, high = float(values.min()), float(values.max())
     if low == high or (low >= 0 and 0.35 < high <= 1):
         low, high = 0, 1
     return np.rint(255 * ((values - low) / (high - low)).clip(0, 1)).astype(np.uint8)

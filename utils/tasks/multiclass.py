@@ -114,7 +114,7 @@ class Multiclass(Task):
             return rules.fit_cut_points(np.sort(self._ranks()), score, len(targets)).tolist()
         if self.metric not in PRIOR_STRENGTH:
             return ()
-        rarest = np.unique(targets, return_counts=True)[1].min()
+        rarest = int(np.unique(targets, return_counts=True)[1].min())
         start = np.array([PRIOR_STRENGTH[self.metric]])
         return rules.search(start, np.array([0.5]), score, rarest).tolist()
 

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from ..options import Options, option
 from .muon import Muon
 from .rmsprop import RMSprop
 
-Model = TypeVar("Model", bound=nn.Module)
 BATCH_NORMS, NORM_STEPS = (nn.BatchNorm1d, nn.BatchNorm2d), 10
 # Each overflow halves the loss scale, so sixteen in a row take it from the first to the least.
 FIRST_SCALE, LEAST_SCALE = 2.0**12, 2.0**-4
@@ -57,7 +56,7 @@ def _torch_optimizer(groups: list[dict[str, Any]], options: OptimOptions) -> tor
     return adam(groups, betas=(options.momentum, 0.999), fused=True)
 
 
-class Optimizer(Generic[Model]):
+class Optimizer[Model: nn.Module]:
     """A torch optimiser with AMP's scaler, and an lr for each layer group in `lr_groups`.
 
     Only `check` waits for a GPU.

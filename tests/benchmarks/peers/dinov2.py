@@ -52,7 +52,7 @@ def probe(weights, train, held, size):
     def features(table):
         return torch.cat([embed(table.image[at : at + 16]) for at in range(0, len(table), 16)])
 
-    classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.03, max_iter=1000))
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(alpha=1 / 0.03, max_iter=1000))
     classifier.fit(features(train), train.label)
     return f1_score(held.label, classifier.predict(features(held)), average="weighted")
 
