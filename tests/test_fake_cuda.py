@@ -75,7 +75,7 @@ def test_train(photos, steps, flags, most):
 
 @pytest.mark.parametrize(
     ("flags", "effort", "most"),
-    [("", "standard", 600), ("--effort quick --token-merge 0.6", "quick", 200)],
+    [("", "standard", 530), ("--effort quick --token-merge 0.6", "quick", 180)],
 )
 def test_the_default_recipes(photos, dinov2, steps, flags, effort, most):
     run = steps("--data", photos, "--image-size", 42, "--epochs", 1, *flags.split(), most=most)

@@ -48,8 +48,10 @@ def test_the_wheel_holds_one_package_that_trains_outside_the_checkout(photos, in
     assert all((site / "podium" / file).is_file() for file in [*files, "py.typed"])
     command = [site / "bin/podium", "--data", photos, *map(str, TINY), "--output-dir", "run"]
     env = os.environ | {"PYTHONPATH": str(site)}
-    said = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
-    assert "next: podium predict run" in said
+    said = subprocess.check_output(
+        command, cwd=tmp_path, env=env, text=True, stderr=subprocess.STDOUT
+    )
+    assert said.splitlines()[-1].startswith("next: podium predict run")
     assert read_json(tmp_path / "run/summary.json")["val"]["accuracy"] == 1
     assert use(site, photos / "red/red0_0.png") == "['red'] (1, 64)"
 

@@ -144,6 +144,12 @@ def _advice(error: Exception) -> str | None:
     return None
 
 
+def _skip_last_collection() -> None:
+    """It spends a second on torch's objects. Without it, Triton would list its own as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def run_command(commands: Mapping[str, Command], argv: Sequence[str]) -> int:
     """The exit status: 0, 1 after an error, or 130 after a signal.
 
@@ -151,7 +157,7 @@ def run_command(commands: Mapping[str, Command], argv: Sequence[str]) -> int:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not encode every class name.
         sys.stdout.reconfigure(errors="replace")
-    atexit.register(gc.freeze)  # Otherwise the exit spends a second on torch's objects.
+    atexit.register(_skip_last_collection)
     try:
         command, typed = parse(argv, commands)
         with interrupts.caught(), open_runtime(DeviceOptions.of(typed)) as runtime:
