@@ -58,6 +58,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sizes: Tensor | None) -> Tensor:
     return (scores if bias is None else scores.add_(bias)).softmax(3) @ v
 
 
+def attend_from_class(x: Tensor, qkv: nn.Linear, sizes: Tensor | None) -> Tensor:
+    """The class token's attention [B, 1, C] to tokens [B, N, C], with no keys or values made.
+
+    One query is cheaper to take through the keys' weights than N tokens are. The keys' bias adds
+    the same to every score, so the softmax ignores it.
+    """
+    to_q, to_k, to_v = qkv.weight.unflatten(0, (3, -1, HEAD_WIDTH))  # each [heads, HEAD_WIDTH, C]
+    q_bias, _, v_bias = qkv.bias.unflatten(0, (3, -1, 1, HEAD_WIDTH))
+    q = (x[:, 0].expand(len(to_q), -1, -1) @ to_q.mT + q_bias) * HEAD_WIDTH**-0.5
+    scores = (q @ to_k).transpose(0, 1) @ x.mT  # [B, heads, N]
+    mixed = (scores if sizes is None else scores + sizes.log().mT).softmax(2) @ x
+    return (mixed.transpose(0, 1) @ to_v.mT + v_bias).transpose(0, 1).flatten(1)[:, None]
+
+
 class Block(nn.Module):
     """Attention and an MLP, each normalised before and scaled by channel after.
 
@@ -86,12 +100,14 @@ class Block(nn.Module):
             sizes = torch.ones_like(x[..., :1]) if sizes is None else sizes
             weights, sizes = self.merge(self.norm1(x), sizes)
             x = (weights @ x).to(x.dtype)
-        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, -1, HEAD_WIDTH))
-        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()  # each [B, heads, tokens, HEAD_WIDTH]
-        if self.class_only:
-            q, x = q[:, :, :1], x[:, :1]
-        attended = attend(q, k, v, sizes).transpose(1, 2).flatten(2)
-        x = torch.addcmul(x, self.scale1, self.proj(attended))
+        if self.class_only and self.training:  # Exported files keep the plain linear layer.
+            attended = attend_from_class(self.norm1(x), self.qkv, sizes)
+        else:
+            qkv = self.qkv(self.norm1(x)).unflatten(2, (3, -1, HEAD_WIDTH))
+            q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()  # each [B, heads, tokens, HEAD_WIDTH]
+            q = q[:, :, :1] if self.class_only else q
+            attended = attend(q, k, v, sizes).transpose(1, 2).flatten(2)
+        x = torch.addcmul(x[:, :1] if self.class_only else x, self.scale1, self.proj(attended))
         x = torch.addcmul(x, self.scale2, self.fc2(self.fc1(self.norm2(x))))
         return x if sizes is None or self.is_last else torch.cat([x, sizes], dim=2)
 

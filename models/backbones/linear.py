@@ -10,7 +10,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...utils.devices import half_precision
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# With AVX2 alone, oneDNN is a sixth slower than torch's own product.
+USES_ONEDNN = torch.backends.mkldnn.is_available() and (
+    torch.backends.cpu.get_cpu_capability() != "AVX2"
+)
 HALF, HAS_HALF = half_precision(torch.device("cpu"))
 MOST_UNCONVOLVED = 20480  # values. torch does not give oneDNN a convolution of so few.
 USUAL_TOKENS = 1024  # in a batch. It only guides the packing.
@@ -19,8 +22,8 @@ _packed = WeakIdKeyDictionary()
 
 
 def _onednn_type(x: Tensor) -> torch.dtype | None:
-    """The type that oneDNN would multiply `x` in, or None if it cannot."""
-    if not (x.is_cpu and HAS_ONEDNN) or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    """The type that oneDNN would multiply `x` in, or None if it is not used."""
+    if not (x.is_cpu and USES_ONEDNN) or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return None
     if torch.is_autocast_enabled("cpu"):
         return HALF if HAS_HALF and torch.get_autocast_dtype("cpu") == HALF else None

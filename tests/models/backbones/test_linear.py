@@ -5,8 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from podium.models.backbones.dinov2 import attend
+from podium.models.backbones import linear
+from podium.models.backbones.dinov2 import Block, attend
 from podium.models.backbones.linear import TokenLinear
+
+
+@pytest.fixture(autouse=True)
+def onednn(monkeypatch):
+    """Also on the CPUs where it is slower, so that every machine tests it."""
+    monkeypatch.setattr(linear, "USES_ONEDNN", torch.backends.mkldnn.is_available())
 
 
 def plain(layer, x):
@@ -72,3 +79,16 @@ def test_padded_keys_get_no_attention(tokens, merged):
     sizes = torch.randint(1, 5, (2, tokens, 1)).float() if merged else None
     expected = attend(q.float(), k.float(), v.float(), sizes)
     assert_close(attend(q, k, v, sizes).float(), expected, atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_training_the_class_token_alone_gives_the_whole_blocks_gradients(merged):
+    block, x, results = Block(128).double(), torch.randn(3, 9, 128).double(), []
+    x = torch.cat([x, torch.randint(1, 5, (3, 9, 1))], 2) if merged else x
+    block.is_last = True
+    for block.class_only in (False, True):
+        token = block(x.requires_grad_())[:, 0]
+        results.append(
+            [token, *torch.autograd.grad(token.square().sum(), [x, *block.parameters()])]
+        )
+    assert_close(*results)
