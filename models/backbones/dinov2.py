@@ -88,7 +88,7 @@ class Block(nn.Module):
         self.fc1 = TokenLinear(width, 4 * width, gelu=True)
         self.fc2 = TokenLinear(4 * width, width)
         self.scale2 = nn.Parameter(torch.ones(width))
-        self.class_only = False  # If set, only the class token is updated: a quarter of the work.
+        self.class_only = False  # If set, only the class token is updated, which saves most work.
         self.merge: Merge | None = None
         self.is_last = False  # If set, it passes no sizes on.
 
