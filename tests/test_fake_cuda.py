@@ -75,7 +75,7 @@ def test_train(photos, steps, flags, most):
 
 @pytest.mark.parametrize(
     ("flags", "effort", "most"),
-    [("", "standard", 530), ("--effort quick --token-merge 0.6", "quick", 180)],
+    [("", "standard", 530), ("--effort quick --token-merge 0.6", "quick", 173)],
 )
 def test_the_default_recipes(photos, dinov2, steps, flags, effort, most):
     run = steps("--data", photos, "--image-size", 42, "--epochs", 1, *flags.split(), most=most)
@@ -86,10 +86,10 @@ def test_the_default_recipes(photos, dinov2, steps, flags, effort, most):
 @pytest.mark.parametrize(
     ("flags", "most"),
     [
-        (DENSE, 2100),
-        ((*SHARED, "--proposals", 8), 210),
-        ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--mining-rounds", 1), 190),
-        ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--augment-crops"), 230),
+        (DENSE, 2014),
+        ((*SHARED, "--proposals", 8), 205),
+        ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--mining-rounds", 1), 189),
+        ((*CATNET, "--proposals", 8, "--box-epochs", 1, "--augment-crops"), 229),
     ],
 )
 def test_detectors(steps, tmp_path, flags, most):

@@ -13,7 +13,7 @@ from ..splits import Split
 
 SAMPLED_ROWS, SCORED_ROWS = 6000, 2000  # so that a large set costs no more than a small one
 # Hundreds of features call for a stronger penalty than a dozen do.
-INVERSE_PENALTIES = {"colour statistics": 1.0, "linear probe": 0.03}
+PENALTIES = {"colour statistics": 1.0, "linear probe": 1 / 0.03}
 SAMPLED_SIDE, CHUNK_VALUES = 32, 2**22
 GREY_SPREAD = 0.01  # between the bands, as a fraction of the brightest value: JPEG leaves a little
 
@@ -85,7 +85,7 @@ def fit_baselines(
         if features is not None:
             inputs["linear probe"] = features[train], features[val]
         for name, (fit, scored) in inputs.items():
-            logits[name] = _linear_model(task, fit, known, scored, INVERSE_PENALTIES[name])
+            logits[name] = _linear_model(task, fit, known, scored, PENALTIES[name])
     ids, baselines = [images.ids[row] for row in val], []
     for name, guess in logits.items():
         predictions = Predictions(ids, task, guess, images.targets[val])
@@ -104,14 +104,14 @@ def _constant(task: Task, targets: np.ndarray) -> tuple[str, np.ndarray]:
 
 
 def _linear_model(
-    task: Task, inputs: np.ndarray, targets: np.ndarray, queries: np.ndarray, inverse_penalty: float
+    task: Task, inputs: np.ndarray, targets: np.ndarray, queries: np.ndarray, penalty: float
 ) -> np.ndarray:
     """The queries' logits [N, K]. Ridge picks its own penalty, by leave-one-out error."""
     from sklearn.linear_model import LogisticRegression, RidgeCV  # takes a second
     from sklearn.preprocessing import StandardScaler
 
     inputs, queries = map(StandardScaler().fit(inputs).transform, (inputs, queries))
-    logistic = LogisticRegression(alpha=1 / inverse_penalty)
+    logistic = LogisticRegression(alpha=penalty)
     with warnings.catch_warnings(action="ignore"):  # A baseline need not converge fully.
         if isinstance(task, Regression):
             ridge = RidgeCV(np.logspace(-2, 5, 15), alpha_per_target=True)

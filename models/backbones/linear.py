@@ -1,4 +1,4 @@
-"""A transformer's linear layer. On a CPU it runs in oneDNN, which uses AVX-512 on AMD chips too."""
+"""A transformer's linear layer. Most CPUs run it in oneDNN, which uses AVX-512 on AMD chips too."""
 
 from typing import Any, Self
 

@@ -86,10 +86,12 @@ def test_a_truncated_file_is_named(save, length, state, tmp_path):
         build(path)
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-def test_a_pickled_module_is_refused(tmp_path, is_zip):
+@pytest.mark.parametrize(
+    ("is_zip", "cause"), [(True, "more than tensors"), (False, "more than tensors|could run code")]
+)
+def test_a_pickled_module_is_refused(tmp_path, is_zip, cause):
     torch.save(squeezenet1_1(), tmp_path / "whole.pth", _use_new_zipfile_serialization=is_zip)
-    with pytest.raises(UserError, match=r"more than tensors|could run code"):
+    with pytest.raises(UserError, match=cause):
         build(tmp_path / "whole.pth")
 
 
