@@ -43,7 +43,8 @@ class DetectorResults:
 def write_report(results: DetectorResults, state: TrainState, run: Run) -> None:
     """The page comes last, since it marks the run as finished."""
     options = run.config["options"]
-    stages = {record["stage"]: record for record in state.history}  # each stage's last epoch
+    kept = [*state.history, state.history[state.best_epoch - 1]]
+    stages = {record["stage"]: record for record in kept}  # the best epoch, or else the last
     run.write_json(SUMMARY, results.scores | {"threshold": results.threshold, "stages": stages})
     means = {
         split: {key: value for key, value in scores.items() if key != "classes"}

@@ -93,4 +93,6 @@ def box_stage(first: Stage, crops: Crops, revised: bool) -> Stage:
         rows=near if len(near) else positives,
         sampler=balanced(np.zeros_like(crops.kinds), length=len(positives)),
         schedule=COSINE,
+        # On large crops of few objects, the regressor overfits within a few epochs.
+        best_by="iou_after" if len(stage.val_rows) else None,
     )

@@ -112,3 +112,12 @@ def test_mining_cuts_false_positives_and_the_regressor_raises_iou(tmp_path):
     assert cli("detect", run, "--data", voc / "JPEGImages/021.jpg", "--output-dir", tmp_path) == 0
     rows = read_csv(tmp_path / "detections.csv")
     assert rows and all(float(row["score"]) >= summary["threshold"] for row in rows)
+
+
+def test_a_regressor_that_overfits_is_kept_at_its_best_epoch(tmp_path, monkeypatch):
+    ious = iter([0.7, 0.8, 0.6])
+    monkeypatch.setattr(Crops, "box_scores", lambda *_: {"iou_after": next(ious)})
+    flags = "--epochs", 1, "--mining-rounds", 0, "--box-epochs", 3
+    run = train_detector(make_voc(tmp_path / "voc"), tmp_path / "run", *CATNET, *flags)
+    boxes = read_json(run / "summary.json")["stages"]["boxes"]
+    assert (boxes["epoch"], boxes["val_iou_after"]) == (3, 0.8)
