@@ -43,7 +43,7 @@ class DetectorResults:
 def write_report(results: DetectorResults, state: TrainState, run: Run) -> None:
     """The page comes last, since it marks the run as finished."""
     options = run.config["options"]
-    kept = [*state.history, state.history[state.best_epoch - 1]]
+    kept = [*state.history, state.best_record()]
     stages = {record["stage"]: record for record in kept}  # the best epoch, or else the last
     run.write_json(SUMMARY, results.scores | {"threshold": results.threshold, "stages": stages})
     means = {

@@ -45,6 +45,10 @@ class TrainState:
     # On the validation rows, by the best weights that were validated.
     best_outputs: Tensor = field(default_factory=lambda: torch.empty(0))
 
+    def best_record(self) -> Record:
+        """Empty until an epoch has ended."""
+        return self.history[self.best_epoch - 1] if self.history else {}
+
     def stage_history(self) -> list[Record]:
         return self.history[len(self.history) - self.epoch :]
 
@@ -88,8 +92,7 @@ class TrainState:
             "seconds": round(self.seconds, 3),
             "images_per_second": round(len(indices) / self.seconds, 1),
         }
-        best = self.history[self.best_epoch - 1] if self.history else {}
-        if epoch_merit(record, stage.best_by) >= epoch_merit(best, stage.best_by):
+        if epoch_merit(record, stage.best_by) >= epoch_merit(self.best_record(), stage.best_by):
             self.best_epoch = record["epoch"]
         self.history.append(record)
         self.epoch, self.step, self.seconds, self.metrics = self.epoch + 1, 0, 0.0, {}
