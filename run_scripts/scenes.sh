@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The scenes report's ladder, rung by rung, and then its ensemble and TTA.
 # Set DATA, OUT, NPROC, ARCHS, WEIGHTS, LR, EPOCHS or SIZE to change it; arguments are passed on.
+# HEAD_EPOCHS is how long the head trains alone before the other layers join it.
 source "$(dirname "$0")/env.sh"
 DATA=${DATA:-datasets/scenes}
 OUT=${OUT:-runs/scenes-report}
@@ -21,7 +22,7 @@ rung() {  # NAME ARCH [OPTION ...]
     --arch "$2" --weights "${WEIGHTS:-$(torchvision_weights "$2")}" --head concat \
     --image-size "${SIZE:-224}" --batch-size 32 --augment none \
     --optimizer rmsprop --weight-decay 0 --lr "${LR:-5e-4}" --head-lr 1e-3 \
-    --head-epochs 3 --epochs "$epochs" --freeze 0 --layer-rates 0.01,0.1,1 \
+    --head-epochs "${HEAD_EPOCHS:-3}" --epochs "$epochs" --freeze 0 --layer-rates 0.01,0.1,1 \
     --schedule exponential --period 2 --lr-factor 0.7 "${@:3}" ${extra[@]+"${extra[@]}"}
 }
 augmentation=(--flip 0.5 --rotate 25 --reflect --distort 0.2 --noise 0.4 --blur 0.3 --tone 0.3 --hsv 0.3)

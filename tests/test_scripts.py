@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -90,6 +91,22 @@ def test_scenes_climbs_the_ladder(photos, tmp_path):
     added = [(o["rotate"], o["cutout"], o["schedule"] == "restarts") for o in options[1:]]
     assert added == [(0, 0, False), (25, 0, False), (25, 0.5, False), (25, 0.5, True)]
     assert cells(rows[-1])[:2] == ["TTA", "tiny_cnn rivers_cnn"]
+
+
+def test_scenes_shortens_the_head_stage_but_not_the_head_rung(tmp_path):
+    # Random weights get no head stage, so this reads the commands and does not run them.
+    said = succeeds(
+        "scenes.sh",
+        PYTHON="echo",
+        DATA=tmp_path,
+        OUT=tmp_path,
+        ARCHS="a b",
+        EPOCHS=6,
+        HEAD_EPOCHS=1,
+    )
+    commands = [line.split() for line in said.splitlines() if "main.py train" in line]
+    typed = [dict(pairwise(words)) for words in commands]  # The last of an option counts.
+    assert [(o["--head-epochs"], o["--epochs"]) for o in typed] == [("6", "0")] + [("1", "6")] * 4
 
 
 def test_rivers_runs_twice(tmp_path):
