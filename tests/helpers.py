@@ -41,23 +41,32 @@ def make_classes(folder, each=16, seed=0, colours=COLOURS):
 def make_voc(folder, train=20, val=6):
     """Red boxes and blue discs on noise, 96 wide and 72 high. Every fourth image has no box."""
     generator = np.random.default_rng(0)
-    for name in ("JPEGImages", "Annotations", "ImageSets/Main"):
-        (folder / name).mkdir(parents=True)
+    scenes = []
     for index in range(train + val):
-        image, objects = Image.fromarray(photo((128, 128, 128), generator, (72, 96))), ""
+        image, objects = Image.fromarray(photo((128, 128, 128), generator, (72, 96))), []
         left = generator.permutation([2, 50])
         for name, x in zip(("disc", "box")[: 1 + (index % 4 > 0)], left, strict=False):
             width, height, y = generator.integers((24, 24, 2), (42, 42, 28)).tolist()
             pen, corners = ImageDraw.Draw(image), (x, y, x + width - 1, y + height - 1)
             pen.rectangle(corners, "red") if name == "box" else pen.ellipse(corners, "blue")
+            objects.append((name, corners))
+        scenes.append((image, objects))
+    return write_voc(folder, scenes, train)
+
+
+def write_voc(folder, scenes, train):
+    """Each scene is an image and its (name, corners). Those after the first `train` are `val`."""
+    for name in ("JPEGImages", "Annotations", "ImageSets/Main"):
+        (folder / name).mkdir(parents=True)
+    for index, (image, objects) in enumerate(scenes):
+        notes = ""
+        for name, corners in objects:
             tags = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
             box = "".join(f"<{tag}>{value + 1}</{tag}>" for tag, value in tags)
-            objects += f"<object><name>{name}</name><bndbox>{box}</bndbox></object>"
+            notes += f"<object><name>{name}</name><bndbox>{box}</bndbox></object>"
         image.save(folder / "JPEGImages" / f"{index:03}.jpg", quality=95)
-        (folder / "Annotations" / f"{index:03}.xml").write_text(
-            f"<annotation>{objects}</annotation>"
-        )
-    for name, ids in {"train": range(train), "val": range(train, train + val)}.items():
+        (folder / "Annotations" / f"{index:03}.xml").write_text(f"<annotation>{notes}</annotation>")
+    for name, ids in {"train": range(train), "val": range(train, len(scenes))}.items():
         (folder / "ImageSets/Main" / f"{name}.txt").write_text("".join(f"{i:03}\n" for i in ids))
     return folder
 

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from podium.data.dataset import PixelOptions
 from podium.data.detection.dataset import DetectionSet
@@ -22,7 +22,7 @@ from podium.models.detection.catnet.samples import (
 )
 from podium.models.detection.catnet.stages import catnet_stages
 from podium.utils.box_ops import iou
-from tests.helpers import cli, make_voc, read_csv, read_json
+from tests.helpers import cli, make_voc, read_csv, read_json, write_voc
 from tests.test_detect import CATNET, train_detector
 
 POSITION = 0.0, np.empty(0), np.random.default_rng(0)
@@ -112,6 +112,38 @@ def test_mining_cuts_false_positives_and_the_regressor_raises_iou(tmp_path):
     assert cli("detect", run, "--data", voc / "JPEGImages/021.jpg", "--output-dir", tmp_path) == 0
     rows = read_csv(tmp_path / "detections.csv")
     assert rows and all(float(row["score"]) >= summary["threshold"] for row in rows)
+
+
+def cluttered_scene(generator):
+    """Two blue discs to find, one blue square as a rare hard negative, and 13 easy shapes."""
+    image, discs = Image.new("RGB", (96, 96), "grey"), []
+    pen, others = ImageDraw.Draw(image), ["red", "green", "yellow", "white", "black"]
+    for at, cell in enumerate(generator.permutation(16)):
+        x, y = (24 * place + generator.integers(1, 5) for place in (cell % 4, cell // 4))
+        corners, colour = (x, y, x + 17, y + 17), "blue" if at < 3 else generator.choice(others)
+        (pen.ellipse if at < 2 or at % 2 else pen.rectangle)(corners, colour)
+        if at < 2:
+            discs.append(("disc", corners))
+    return image, discs
+
+
+def test_hard_negatives_cut_more_false_positives_than_random_ones(tmp_path, monkeypatch):
+    generator = np.random.default_rng(0)
+    voc = write_voc(tmp_path / "voc", [cluttered_scene(generator) for _ in range(62)], 60)
+    flags = "--proposals", 100, "--val-share", 0.6, "--lr", 5e-4
+    flags += "--epochs", 4, "--mining-rounds", 1, "--box-epochs", 1
+
+    def rate(name):
+        summary = read_json(train_detector(voc, tmp_path / name, *CATNET, *flags) / "summary.json")
+        return summary["stages"]["mining 1"]["val_fpr_at_80_recall"]
+
+    mined = rate("mined")
+    # The control has the same steps and schedule, but is blind to which negatives are hard.
+    monkeypatch.setattr(
+        "podium.models.detection.catnet.stages.margins",
+        lambda outputs: np.random.default_rng(0).normal(size=len(outputs)),
+    )
+    assert mined < 0.75 * rate("blind")
 
 
 def test_a_regressor_that_overfits_is_kept_at_its_best_epoch(tmp_path, monkeypatch):
