@@ -40,7 +40,8 @@ def find_delimiter(text: str, is_id: IsId) -> str:
 
     def evidence(delimiter: str) -> tuple[int, int, int]:
         rows = [row.cells for row in islice(split_rows(text, delimiter), SAMPLED_ROWS)]
-        named = {next((cell for cell in row if cell and is_id(cell)), "") for row in rows} - {""}
+        # All of a row's matches count, since a class code before the id can name 1.jpg by chance.
+        named = {tuple(cell for cell in row if cell and is_id(cell)) for row in rows} - {()}
         suffixed = sum(any(map(has_image_suffix, row)) for row in rows)
         split = 0 if delimiter == " " else sum(len(row) > 1 for row in rows)
         return len(named), suffixed, split if 2 * split > len(rows) else 0

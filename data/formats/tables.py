@@ -256,14 +256,16 @@ def _choose(readings: list[Table], id_column: str | None, no_ids: str) -> Table:
             f"but column {best.describe(named)} {no_ids}. If the numbers are the ids, pass "
             "--id-column",
         )
-    tied = [table.id_column for table in readings if strength(table) == strength(best)]
+    tied = [table for table in readings if strength(table) == strength(best)]
 
-    def names(column: int) -> list[str]:
-        return [re.split(r"[\\/]", cell)[-1].partition(".")[0] for cell in best.cells(column)]
+    def names(table: Table) -> list[str]:
+        ids = table.cells(table.id_column)
+        return [re.split(r"[\\/]", cell)[-1].partition(".")[0] for cell in ids]
 
     require(
-        len(tied) == 1 or all(names(column) == names(best.id_column) for column in tied),
-        f"{best.path}: columns {best.describe(tied)} all name images; choose one with --id-column",
+        len(tied) == 1 or all(names(table) == names(best) for table in tied),
+        f"{best.path}: columns {best.describe([table.id_column for table in tied])} all name "
+        "images; choose one with --id-column",
     )
     return best
 

@@ -99,6 +99,12 @@ def test_numbers_that_name_files_by_chance_are_not_the_ids(read):
     assert read("id,y\n3,1.0\n1,2.0\n") == [("3", "1.0"), ("1", "2.0")]
 
 
+@pytest.mark.parametrize("header", ["", "label,path\n"])
+def test_class_codes_before_another_machines_paths(read, header):
+    rows = [(f"/home/old/{number}.jpg", str(number % 2)) for number in range(10, 20)]
+    assert read(header + "".join(f"{label},{path}\n" for path, label in rows)) == rows
+
+
 @pytest.mark.parametrize("header", ["", "image,label\n", "Bild,Tier\n", "Pets\n"])
 @pytest.mark.parametrize("gone", ["gone.jpg", "gone", "g 1"])
 def test_a_first_row_without_its_image_is_still_a_row(read, header, gone):
@@ -149,6 +155,7 @@ def test_options_settle_two_readings(read):
         ("id,cat,dog\na,1,0\nb,1,1\nc,0,1\n", "row 3: exactly one"),
         ("id,cat,dog\na,1,0\nb,?,0\nc,0,1\n", "row 3 has .* should be 0 or 1"),
         ("id\na\nb\n", "no column of labels"),
+        (",,a\na,a", "columns 1, 2.* all name images"),
     ],
 )
 def test_faults_are_named(read, content, message):
