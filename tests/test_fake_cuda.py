@@ -14,6 +14,7 @@ from tests.test_detect import CATNET, DENSE, SHARED
 
 pytestmark = [
     pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch"),
+    pytest.mark.skipif(torch.__version__ < "2.10", reason="its fake tensors need a driver"),
     pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor"),
 ]
 CUDA, GIB = ("--device", "cuda"), 2**30
