@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,17 +34,23 @@ def split_rows(text: str, delimiter: str) -> Iterator[Row]:
             yield Row(number, cells)
 
 
+def count_ids(rows: list[Row], is_id: IsId) -> list[int]:
+    """How many different ids each column has in the first rows."""
+    columns = zip_longest(*(row.cells for row in rows[:SAMPLED_ROWS]), fillvalue="")
+    return [sum(bool(cell and is_id(cell)) for cell in set(column)) for column in columns]
+
+
 def find_delimiter(text: str, is_id: IsId) -> str:
     if declared := re.match(r'"?sep=([^\r\n"])', text):
         return declared[1]
 
     def evidence(delimiter: str) -> tuple[int, int, int]:
-        rows = [row.cells for row in islice(split_rows(text, delimiter), SAMPLED_ROWS)]
-        # All of a row's matches count, since a class code before the id can name 1.jpg by chance.
-        named = {tuple(cell for cell in row if cell and is_id(cell)) for row in rows} - {()}
-        suffixed = sum(any(map(has_image_suffix, row)) for row in rows)
-        split = 0 if delimiter == " " else sum(len(row) > 1 for row in rows)
-        return len(named), suffixed, split if 2 * split > len(rows) else 0
+        rows = list(islice(split_rows(text, delimiter), SAMPLED_ROWS))
+        # The best column counts, since class codes in another can name 1.jpg by chance.
+        named = max(count_ids(rows, is_id), default=0)
+        suffixed = sum(any(map(has_image_suffix, row.cells)) for row in rows)
+        split = 0 if delimiter == " " else sum(len(row.cells) > 1 for row in rows)
+        return named, suffixed, split if 2 * split > len(rows) else 0
 
     return max(_DELIMITERS, key=evidence)
 

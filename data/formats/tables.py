@@ -15,7 +15,7 @@ from charset_normalizer import from_bytes
 
 from ...utils.errors import UserError, require, some_of
 from .names import has_image_suffix, loosely, words
-from .rows import SAMPLED_ROWS, IsId, Row, find_delimiter, json_rows, split_rows
+from .rows import SAMPLED_ROWS, IsId, Row, count_ids, find_delimiter, json_rows, split_rows
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _FEWEST_PIXELS = 64
@@ -110,11 +110,7 @@ def read_table(
         except csv.Error as error:
             raise UserError(f"{path} is not a table, or has an unclosed quote ({error})") from error
     require(rows, f"{path} is empty")
-    width = max(len(row.cells) for row in rows)
-    counts = [
-        len({cell for row in rows[:SAMPLED_ROWS] if is_image(cell := _cell(row.cells, at))})
-        for at in range(width)
-    ]
+    counts = count_ids(rows, is_image)
     require(
         max(counts) or len(re.findall(r"[\d.]+", " ".join(rows[-1].cells))) < _FEWEST_PIXELS,
         f"{path} holds pixel values, not names of images. Save each row as an image file, in a "
@@ -126,8 +122,8 @@ def read_table(
         Table(path, delimiter, header, rows, at)
         if header
         else _read_from(path, delimiter, rows, at, is_image, id_column)
-        for at in range(width)
-        if counts[at] and (id_column or 2 * counts[at] >= max(counts))
+        for at, count in enumerate(counts)
+        if count and (id_column or 2 * count >= max(counts))
     ]
     table = _choose(readings, id_column, no_ids)
     table = _with_lists(table) if has_lists else table

@@ -105,6 +105,11 @@ def test_class_codes_before_another_machines_paths(read, header):
     assert read(header + "".join(f"{label},{path}\n" for path, label in rows)) == rows
 
 
+def test_lists_of_codes_do_not_hide_the_delimiter_when_images_are_missing(read):
+    rows = [(str(number), f"0 {number % 6} {number // 6}") for number in range(36)]
+    assert read("id,label\n" + "".join(f"{name},{codes}\n" for name, codes in rows)) == rows
+
+
 @pytest.mark.parametrize("header", ["", "image,label\n", "Bild,Tier\n", "Pets\n"])
 @pytest.mark.parametrize("gone", ["gone.jpg", "gone", "g 1"])
 def test_a_first_row_without_its_image_is_still_a_row(read, header, gone):
